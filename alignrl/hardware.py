@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and suiting the process to them."""
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 # glibc's mallopt parameters, with their defaults.
 _TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
 _MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
+_MADV_HUGEPAGE = 14
 
 
 def pick_device(name: str) -> torch.device:
@@ -50,6 +52,21 @@ def _glibc(function: str, *arguments: int) -> None:
 def release_memory() -> None:
     """Hand freed memory back to the system."""
     _glibc("malloc_trim", 0)
+
+
+def use_huge_pages() -> None:
+    """Have the tensors that a run makes from here on lie in huge pages, which are quicker to fault in and to address.
+
+    This marks address space at the top of glibc's heap, and takes no memory until it is used.
+    """
+    if not _HAS_GLIBC:
+        return
+    libc, size = ctypes.CDLL(None), os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE  # all of it would stop a fork
+    libc.valloc.restype = ctypes.c_void_p
+    block = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size)))
+    if block:
+        libc.madvise(block, ctypes.c_size_t(size), _MADV_HUGEPAGE)
+        libc.free(block)
 
 
 @contextmanager

@@ -94,16 +94,17 @@ class Optimizer:
         limit = self.options.max_grad_norm
         with torch.no_grad():
             for index, norm in enumerate(norms):
-                if limit is not None and norm > limit:
-                    for alike in _by_kind(gradients[index]):
-                        torch._foreach_mul_(alike, limit / norm)
-                self._adamw(index, weights[index], gradients[index])
+                excess = norm / limit if limit is not None and norm > limit else None
+                self._adamw(index, weights[index], gradients[index], excess)
         self.clear()
         self.bad_steps = 0
         return norms[0]
 
-    def _adamw(self, index: int, weights: list[nn.Parameter], gradients: list[Tensor]) -> None:
-        """The kernel behind `torch.optim.AdamW(fused=True)`, whose bookkeeping outweighs a small network's step."""
+    def _adamw(self, index: int, weights: list[nn.Parameter], gradients: list[Tensor], excess: float | None) -> None:
+        """The kernel behind `torch.optim.AdamW(fused=True)`, whose bookkeeping outweighs a small network's step.
+
+        It divides the gradients by `excess` as it reads them.
+        """
         key = [id(weight) for weight in weights]
         if index not in self._calls or self._calls[index][0] != key:
             self._calls[index] = key, self._kernel_calls(weights)
@@ -124,6 +125,7 @@ class Optimizer:
                 eps=options.adam_epsilon,
                 amsgrad=False,
                 maximize=False,
+                grad_scale=None if excess is None else one * excess,
             )
 
     def _kernel_calls(self, weights: list[nn.Parameter]) -> list[tuple[Any, ...]]:

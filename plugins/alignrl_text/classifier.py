@@ -89,11 +89,7 @@ class Classifier(nn.Module):
 
     def micro_batches(self, encoded: Sequence[Ids], budget: int = TOKEN_BUDGET) -> list[list[int]]:
         """Rows that can run together. A model that padding would disturb gets only rows of equal length."""
-        sizes = [len(ids) for ids in encoded]
-        chunks = within_budget(sizes, budget)
-        return (
-            chunks if self.pads else [list(alike) for chunk in chunks for _, alike in groupby(chunk, sizes.__getitem__)]
-        )
+        return within_budget([len(ids) for ids in encoded], budget, pads=self.pads)
 
     def forward(self, encoded: Sequence[Ids]) -> Tensor:
         """`[N, labels]` logits for one micro-batch."""

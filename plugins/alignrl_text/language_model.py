@@ -1,6 +1,7 @@
 """The distribution that a language model defines. The sampler, the policy and the reference all use this one."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from alignrl import Need, Scores
 from alignrl_text.linear import fixed_product
 from alignrl_text.network import Network
-from alignrl_text.output_layer import CHUNK_BYTES, centred, entropy_of, token_logprobs
+from alignrl_text.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
 from alignrl_text.sequences import Sequences
 
 
@@ -35,7 +36,7 @@ class LanguageModel(Network):
 
     def micro_batches(self, sequences: Sequences, budget: int) -> list[list[int]]:
         if not self.shortcuts.linear_head:  # a part's logits then exist all at once, in fp32
-            budget = min(budget, CHUNK_BYTES // (4 * self.vocabulary))
+            budget = min(budget, KEPT_BYTES // (4 * self.vocabulary))
         return super().micro_batches(sequences, budget)
 
     def score(self, sequences: Sequences, needs: Set[str] = frozenset()) -> Scores:
@@ -49,12 +50,25 @@ class LanguageModel(Network):
 
     def _score(self, sequences: Sequences, entropy: bool) -> tuple[Tensor, Tensor | None, Tensor]:
         layout, targets = self.lay_out(sequences), sequences.targets(self.device)
-        hidden, output = self.run(layout.inputs, layout.predicting, logits=not self.shortcuts.linear_head)
         if self.shortcuts.linear_head:
+            with self._sparse_tied_lookup():
+                hidden, _ = self.run(layout.inputs, layout.predicting, logits=False)
             scaled = hidden / self.temperature
             return *token_logprobs(scaled, *self._output_layer(), targets, self.dtype, entropy=entropy), hidden
+        hidden, output = self.run(layout.inputs, layout.predicting, logits=True)
         logprobs = self._own_logits(output).log_softmax(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy_of(logprobs) if entropy else None, hidden
+
+    @contextmanager
+    def _sparse_tied_lookup(self) -> Iterator[None]:
+        """Add the tied embeddings' few rows of gradient into the output layer's, with no second whole matrix."""
+        embeddings = self.model.get_input_embeddings()
+        was_sparse = getattr(embeddings, "sparse", False)
+        embeddings.sparse = was_sparse or getattr(embeddings, "weight", None) is self.head.weight
+        try:
+            yield
+        finally:
+            embeddings.sparse = was_sparse
 
     def distributions(self, sequences: Sequences) -> Tensor:
         """`[K, vocabulary]` log-probs at every completion token, twice differentiable as no fused kernel is."""
@@ -67,7 +81,7 @@ class LanguageModel(Network):
         product = None
         if self.shortcuts.linear_head:
             weight, bias = self._output_layer()
-            product = fixed_product(centred(weight, self.dtype), bias, self.dtype, rows)
+            product = fixed_product(OutputMatrix(weight, self.dtype).whole(), bias, self.dtype, rows)
 
         def logits(inputs: dict[str, Any], positions: Tensor | None = None) -> tuple[Tensor, Any]:
             hidden, output = self.run(inputs, positions, logits=product is None)

@@ -38,6 +38,8 @@ class Packing:
     blocks: list[AttentionBlock]
     order: Tensor
     """Where each packed token's result lies among the blocks' padded queries."""
+    paths: list[list[int]]
+    """For each sequence, where its tokens lie among the packed ones."""
 
 
 def padded_layout(sequences: Sequences, device: torch.device) -> Layout:
@@ -56,13 +58,19 @@ def _shared_length(first: list[int], second: list[int]) -> int:
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
+def one_row(ids: Tensor, positions: Tensor) -> dict[str, Any]:
+    """The model's arguments for packed tokens. With no mask, transformers would build one from the positions."""
+    mask = torch.ones_like(ids)[None]
+    return {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask, "use_cache": False}
+
+
 def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
     """One row with no padding, in which a start that texts share (a prompt, a system message) appears once."""
     pairs = zip(sequences.prompts, sequences.completions, strict=True)
     texts = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
     ids: list[int] = []
     positions: list[int] = []
-    predicting: dict[int, list[int]] = {}
+    paths: list[list[int]] = [[] for _ in texts]
     # Texts that bring prompt tokens have far more queries than the rest, so each kind is padded by itself.
     kinds: dict[bool, list[tuple[list[int], list[int]]]] = {}
     previous: list[int] = []
@@ -74,7 +82,7 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
         ids += text[shared:]
         positions += range(shared, len(text))
         previous, path = text, path[:shared] + own
-        predicting[row] = path[prompt_length - 1 :]
+        paths[row] = path
         if own:
             kinds.setdefault(shared < prompt_length, []).append((own, path))
 
@@ -92,14 +100,12 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
         visible = torch.arange(keys.shape[1], device=device) <= position[queries][:, None, :, None]
         unshared = all(len(own) == len(path) for own, path in rows)
         blocks.append(AttentionBlock(queries.clamp(min=0), keys.clamp(min=0), None if unshared else visible))
-    inputs = {
-        "input_ids": torch.tensor([ids], device=device),
-        "position_ids": position[None],
-        "attention_mask": torch.ones_like(position)[None],
-        "use_cache": False,
-        "alignrl_packing": Packing(blocks, torch.cat(slots).argsort()[-len(ids) :]),
-    }
-    return Layout(inputs, torch.tensor([slot for row in sorted(predicting) for slot in predicting[row]], device=device))
+    packing = Packing(blocks, torch.cat(slots).argsort()[-len(ids) :], paths)
+    inputs = one_row(torch.tensor(ids, device=device), position) | {"alignrl_packing": packing}
+    predicting = [
+        slot for path, prompt in zip(paths, sequences.prompts, strict=True) for slot in path[len(prompt) - 1 :]
+    ]
+    return Layout(inputs, torch.tensor(predicting, device=device))
 
 
 def micro_batches(sequences: Sequences, budget: int, *, packed: bool) -> list[list[int]]:

@@ -53,6 +53,8 @@ class Models:
         self._prepare_for_training(self.policy, options.model, "task.model")
         self.stop_ids = stop_ids(self.policy.model, tokenizer)
         self.budget = options.micro_batch_tokens or default_token_budget(self.policy.model.config, options, run.device)
+        if Need.REFERENCE in run.needs and not options.lora:
+            _ = self.reference  # now, before the passes break the heap up
 
     def check_tokens(self, texts: Iterable[Ids]) -> None:
         """Refuse a token that the model has no embedding for. The texts are read only if the tokenizer has some."""
@@ -84,7 +86,6 @@ class Models:
     def _prepare_for_training(self, network: Network, source: Any, key: str) -> None:
         if not is_causal(network):
             raise UserError(f"{key} '{name_of(source)}' is not a causal language model: its tokens see later ones.")
-        use_quick_products(network.model, network.device)
         find_shortcuts(network, *self.lengths)
         if self.options.lora:
             add_lora(network.model, self.options)
@@ -100,6 +101,9 @@ class Models:
             shard(network, self.run.processes.count)
         else:
             narrow_frozen_weights(network.model, self.dtype, but=network.head)
+            for weight in network.parameters():
+                if weight.requires_grad and weight.is_cpu:
+                    weight.data = weight.data.clone()  # out of the checkpoint's mapping, into huge pages
 
     def _frozen(self, model: Any) -> LanguageModel:
         """A model of the policy's architecture that computes exactly as the policy does."""

@@ -25,11 +25,12 @@ class Shortcuts:
     """Sequences share one unpadded row, and their prompts."""
     linear_head: bool = False
     """The logits are the output layer's product, with no cap or scale after it."""
+    shared_cache: bool = False
+    """Sampling packs its tokens too, and holds each prompt's keys once."""
     cache: bool = False
-    """Sampling feeds one token at a time through the model's cache."""
-    roomy_cache: bool = False
+    """Failing that, sampling feeds one token at a time through the model's own cache."""
     left_padding: bool = False
-    """Prompts of unequal length can be sampled together."""
+    """Prompts of unequal length can share that cache."""
     fixed_weights: bool = False
     """Sampling runs on weights that are cast and laid out once."""
 

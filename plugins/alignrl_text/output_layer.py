@@ -9,49 +9,68 @@ from torch.autograd.function import once_differentiable
 
 from alignrl import linear
 
-CHUNK_BYTES = 2**28
-"""The most logits that exist at once. One chunk is kept for the backward pass, and the rest are recomputed."""
+KEPT_BYTES = 2**28
+"""The most logits that are kept for the backward pass. The rest are recomputed."""
 CPU_BLOCK_ELEMENTS = 2**20
-"""The softmax runs over blocks of rows that fit a CPU's cache."""
+"""Logits are worked on in blocks that fit a CPU's cache."""
 DEVICE_BLOCK_ELEMENTS = 2**25
+FEWEST_WORDS = 1024
+"""A block that covered less of the vocabulary would make too thin a product."""
 CENTRE_ROWS = 1024
-
-
-def centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The output matrix in `dtype`, less a typical row.
-
-    That shifts all of a position's logits alike, so the softmax is unchanged. But it brings them near zero,
-    where bf16 is fine-grained: GPT-2's sit near -100, where its steps are half a nat.
-    """
-    weight = weight.detach()
-    if dtype == weight.dtype:
-        return weight
-    centre = weight[:: max(1, len(weight) // CENTRE_ROWS)].mean(0)
-    result = torch.empty_like(weight, dtype=dtype)
-    for rows in blocks(weight):
-        result[rows] = weight[rows] - centre
-    return result
+LOWEST = -1e30
+"""Stands in for the logit of an impossible word, where -inf would give NaN."""
+TINY = torch.finfo(torch.float32).tiny
 
 
 def _slices(count: int, size: int) -> Iterator[slice]:
-    size = max(size, 1)
-    return (slice(start, start + size) for start in range(0, count, size))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _block_elements(tensor: Tensor) -> int:
+    return CPU_BLOCK_ELEMENTS if tensor.is_cpu else DEVICE_BLOCK_ELEMENTS
 
 
 def blocks(matrix: Tensor) -> Iterator[slice]:
-    elements = CPU_BLOCK_ELEMENTS if matrix.device.type == "cpu" else DEVICE_BLOCK_ELEMENTS
-    return _slices(len(matrix), elements // matrix.shape[1])
-
-
-def _chunks(hidden: Tensor, matrix: Tensor) -> list[slice]:
-    return list(_slices(len(hidden), CHUNK_BYTES // (len(matrix) * matrix.element_size())))
+    return _slices(len(matrix), max(_block_elements(matrix) // matrix.shape[1], 1))
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:
     return -(logprobs.exp() * logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
 
 
+class OutputMatrix:
+    """The output layer's rows in `dtype`, less a typical row.
+
+    That shifts all of a position's logits alike, so the softmax is unchanged. But it brings them near zero,
+    where bf16 is fine-grained: GPT-2's sit near -100, where its steps are half a nat.
+    """
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.weight, self.dtype = weight.detach(), dtype
+        self.centre = None if dtype == weight.dtype else self.weight[:: max(1, len(weight) // CENTRE_ROWS)].mean(0)
+
+    def __getitem__(self, words: slice) -> Tensor:
+        return self.weight[words] if self.centre is None else (self.weight[words] - self.centre).to(self.dtype)
+
+    def whole(self) -> Tensor:
+        if self.centre is None:
+            return self.weight
+        result = torch.empty_like(self.weight, dtype=self.dtype)
+        for words in blocks(result):
+            result[words] = self[words]
+        return result
+
+
+def _logits(hidden: Tensor, matrix: OutputMatrix, bias: Tensor | None, words: slice) -> Tensor:
+    return linear(hidden, matrix[words], None if bias is None else bias[words].clamp(min=LOWEST).to(hidden.dtype))
+
+
 class _TokenLogprobs(torch.autograd.Function):
+    """Each block of the vocabulary is cast, multiplied and reduced while it is in the cache.
+
+    A word's probability is the softmax within its block, times the block's share of the whole.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -61,51 +80,62 @@ class _TokenLogprobs(torch.autograd.Function):
         targets: Tensor,
         dtype: torch.dtype,
         entropy: bool,
+        room: int,
     ) -> tuple[Tensor, Tensor]:
-        hidden, matrix = hidden.to(dtype).contiguous(), centred(weight, dtype)
-        bias = None if bias is None else bias.to(dtype)
-        picked, entropies = torch.zeros(2, len(hidden), device=hidden.device).unbind()
-        for chunk in _chunks(hidden, matrix):
-            ctx.logits = None
-            ctx.logits = linear(hidden[chunk], matrix, bias)
-            for rows in blocks(ctx.logits):
-                logprobs = ctx.logits[rows].log_softmax(-1, dtype=torch.float32)
-                picked[chunk][rows] = logprobs.gather(1, targets[chunk][rows, None])[:, 0]
-                if entropy:
-                    entropies[chunk][rows] = entropy_of(logprobs)
-        ctx.save_for_backward(hidden, matrix, bias, targets, entropies)
-        ctx.entropy = entropy
-        return picked.clone(), entropies.clone()
+        hidden, matrix = hidden.to(dtype).contiguous(), OutputMatrix(weight, dtype)
+        size = max(_block_elements(weight) // max(hidden.shape), FEWEST_WORDS)
+        ctx.size, ctx.kept, ctx.entropy = size, {}, entropy
+        # `[K, blocks]` each. The entropies are those of the softmax within a block.
+        picked, peaks, tops, entropies = torch.zeros(4, len(hidden), -(-len(weight) // size), device=hidden.device)
+        home, columns = targets[:, None] // size, targets[:, None] % size
+        for block, words in enumerate(_slices(len(weight), size)):
+            logits = _logits(hidden, matrix, bias, words)
+            within = logits.softmax(-1, dtype=torch.float32)
+            picked[:, block] = logits.gather(1, columns % logits.shape[1])[:, 0]
+            peaks[:, block], tops[:, block] = logits.amax(1), within.amax(1).log()
+            if entropy:
+                entropies[:, block] = (within * (peaks[:, block, None] - logits)).sum(1) - tops[:, block]
+            if (room := room - logits.nbytes) >= 0:
+                ctx.kept[block] = within.to(dtype)
+        log_shares = (peaks - peaks.amax(1, keepdim=True) - tops).log_softmax(1)
+        logprobs = (picked - peaks + tops + log_shares).gather(1, home)
+        total_entropy = (log_shares.exp() * (entropies - log_shares)).sum(1, keepdim=True)
+        ctx.save_for_backward(hidden, weight, bias, home, columns, log_shares, logprobs, total_entropy)
+        return logprobs[:, 0].clone(), total_entropy[:, 0].clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, picked_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, matrix, bias, targets, entropies = ctx.saved_tensors
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        """d log p(y) / dz = onehot(y) - p, and dH / dz = -p (log p + H)."""
+        all_hidden, weight, bias, *per_token = ctx.saved_tensors
+        # A clipped token, or one with no advantage, has no gradient.
+        live = ((incoming[0] != 0) | (incoming[1] != 0)).nonzero()[:, 0]
+        hidden, home, columns, log_shares, logprobs, entropy = (saved[live] for saved in (all_hidden, *per_token))
+        pull, entropy_pull = (gradient[live, None] for gradient in incoming)
+        # Taken apart from the rest, since 1 - p would cancel in bf16.
+        at_target = -pull * logprobs.expm1() - entropy_pull * logprobs.exp() * (logprobs + entropy)
+        dtype, matrix = hidden.dtype, OutputMatrix(weight, hidden.dtype)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = bias_grad = None
-        for chunk in reversed(_chunks(hidden, matrix)):
-            logits = linear(hidden[chunk], matrix, bias) if ctx.logits is None else ctx.logits
-            ctx.logits = None
-            # A clipped token, or one with no advantage, has no gradient. The rest move up to fill its row.
-            live = ((picked_grad[chunk] != 0) | (entropy_grad[chunk] != 0)).nonzero()[:, 0]
-            source, logits, tokens = logits, logits[: len(live)], live + chunk.start
-            for rows in blocks(logits):
-                # d log p(y) / dz = onehot(y) - p, and dH / dz = -p (log p + H).
-                block, at = source.index_select(0, live[rows]), tokens[rows, None]
-                factor = -picked_grad[at]
-                if ctx.entropy:
-                    factor = factor - entropy_grad[at] * (block.log_softmax(-1, dtype=torch.float32) + entropies[at])
-                gradient = block.softmax(-1, dtype=torch.float32).mul_(factor)
-                logits[rows] = gradient.scatter_add_(1, targets[at], picked_grad[at])
-            hidden_grad[tokens] = linear(logits, matrix.T).float()
-            if ctx.needs_input_grad[1]:
-                term = linear(logits.T, hidden[tokens].T)
-                weight_grad = term.float() if weight_grad is None else weight_grad.add_(term)
-            if ctx.needs_input_grad[2]:
-                term = logits.sum(0, dtype=torch.float32)
-                bias_grad = term if bias_grad is None else bias_grad.add_(term)
-            del source, logits
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for block, words in enumerate(_slices(len(weight), ctx.size)):
+            within, log_share, factor = ctx.kept.pop(block, None), log_shares[:, block, None], -pull
+            if within is None:
+                within = _logits(hidden, matrix, bias, words).softmax(-1)
+            elif len(live) < len(within):
+                within = within.index_select(0, live)
+            if ctx.entropy:
+                factor = factor - entropy_pull * (within.float().clamp(min=TINY).log_() + (log_share + entropy))
+            gradient = within.mul_((factor * log_share.exp()).to(dtype))
+            here = columns % gradient.shape[1]
+            gradient.scatter_(1, here, torch.where(home == block, at_target.to(dtype), gradient.gather(1, here)))
+            hidden_grad += linear(gradient, weight[words].to(dtype).T)
+            if weight_grad is not None:
+                weight_grad[words] = linear(gradient.T, hidden.T)
+            if bias_grad is not None:
+                bias_grad[words] = gradient.sum(0, dtype=torch.float32)
+        hidden_grad = hidden_grad.new_zeros(all_hidden.shape).index_copy_(0, live, hidden_grad)
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None
 
 
 def token_logprobs(
@@ -113,5 +143,6 @@ def token_logprobs(
 ) -> tuple[Tensor, Tensor | None]:
     """`[K]` log-probs of the targets under softmax(hidden · weightᵀ + bias), and its `[K]` entropies if asked."""
     apply: Any = _TokenLogprobs.apply
-    picked, entropies = apply(hidden, weight, bias, targets, dtype, entropy)
+    room = KEPT_BYTES if torch.is_grad_enabled() else 0
+    picked, entropies = apply(hidden, weight, bias, targets, dtype, entropy, room)
     return picked, entropies if entropy else None

@@ -31,7 +31,7 @@ class TextPolicy:
             self.model, self.model.device, torch.float32, vocabulary_size(self.tokenizer), 1.0
         )
         tokens = min(PROBE_TOKENS, context_length(self.model.config) // 2)
-        find_shortcuts(self._sampler, tokens, tokens)
+        find_shortcuts(self._sampler, tokens, tokens, packing=False)
 
     def generate(self, prompts: Sequence[Prompt], max_new_tokens: int = 64, temperature: float = 1.0) -> list[str]:
         """A completion for each prompt, from the plain softmax. At temperature 0 each token is the likeliest."""

@@ -25,10 +25,13 @@ def padded(rows: Sequence[Ids], fill: int, *, left: bool = False) -> Tensor:
     return torch.from_numpy(table)
 
 
-def within_budget(sizes: Sequence[int], budget: float, chunk_cost: float = math.inf) -> list[list[int]]:
+def within_budget(
+    sizes: Sequence[float], budget: float, chunk_cost: float = math.inf, *, pads: bool = True
+) -> list[list[int]]:
     """Indices in chunks of like size. Each chunk's count times its largest size fits the budget, or it has one item.
 
     A chunk also ends where a new one would cut the width by a quarter, and save more padding than `chunk_cost`.
+    Without `pads`, a chunk's sizes are all equal.
     """
     chunks: list[list[int]] = []
     for done, index in enumerate(sorted(range(len(sizes)), key=lambda index: -sizes[index])):
@@ -37,6 +40,7 @@ def within_budget(sizes: Sequence[int], budget: float, chunk_cost: float = math.
         if (
             not chunks
             or (len(chunks[-1]) + 1) * width > budget
+            or (saving and not pads)
             or (saving > chunk_cost and 4 * sizes[index] < 3 * width)
         ):
             chunks.append([])

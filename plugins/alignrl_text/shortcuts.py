@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from alignrl_text import attention
+from alignrl_text.decoders import decoding
 from alignrl_text.language_model import LanguageModel
 from alignrl_text.network import Network, replaced_forward
-from alignrl_text.sampler import decoding
 from alignrl_text.sequences import Sequences
 
 TOLERANCE = 1e-4
@@ -91,14 +91,17 @@ def is_causal(network: Network) -> bool:
 
 
 @torch.no_grad()
-def find_shortcuts(network: Network, prompt_tokens: int, new_tokens: int) -> None:
-    """Switch on every shortcut that is right for text up to these lengths. The network must still be in fp32."""
+def find_shortcuts(network: Network, prompt_tokens: int, new_tokens: int, *, packing: bool = True) -> None:
+    """Switch on every shortcut that is right for text up to these lengths. The network must still be in fp32.
+
+    Without `packing`, those that are left hold at any length.
+    """
     probe = _Probe(network, prompt_tokens, new_tokens)
     expected = probe.alone(probe.longest)
     undo = use_kernels(network.model)
     if not probe.attempt("kernels", lambda: agree(network.hidden_states(probe.brief), probe.expected_brief)):
         undo()
-    elif network.model.config._attn_implementation == attention.NAME:
+    elif packing and network.model.config._attn_implementation == attention.NAME:
         probe.attempt("packing", lambda: agree(network.hidden_states(probe.longest), expected))
     if isinstance(network, LanguageModel):
         probe.attempt("linear_head", lambda: _head_is_linear(network))
@@ -133,10 +136,8 @@ def _find_sampling_shortcuts(model: LanguageModel, probe: _Probe) -> None:
                     return False
         return True
 
-    rows = [0, 2]
-    if probe.attempt("cache", lambda: decodes(rows)):
-        if probe.attempt("left_padding", lambda: decodes([0, 1, 2])):
-            rows = [0, 1, 2]
-        if model.model.config._attn_implementation == attention.NAME:
-            probe.attempt("roomy_cache", lambda: decodes(rows))
-    probe.attempt("fixed_weights", lambda: decodes(rows))
+    alike, uneven = [0, 2], [0, 1, 2]
+    shared = model.shortcuts.packing and probe.attempt("shared_cache", lambda: decodes(uneven))
+    if not shared and probe.attempt("cache", lambda: decodes(alike)):
+        probe.attempt("left_padding", lambda: decodes(uneven))
+    probe.attempt("fixed_weights", lambda: decodes(alike))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 LOGGED_SAMPLES = 4
 SHOWN_PROMPT_CHARACTERS = 1000
-CACHE_BUDGET = 8
+CACHE_BUDGET = 16
 """Sampling keeps no activations, so its cache may hold this many micro-batches' tokens."""
 
 
@@ -66,6 +66,7 @@ class TextTask(TextOptions, Task):
         from alignrl_text.pretrained import context_length, load_config, load_tokenizer
 
         self.run = run
+        alignrl.use_huge_pages()
         rows = read_rows(self.data, self.columns, say=run.say)
         eval_rows = None
         if self.eval_data is not None:

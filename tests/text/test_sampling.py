@@ -45,7 +45,7 @@ def test_a_long_completion_outgrows_the_caches_spare_room():
     with tiny.started(network) as run:
         policy = run.task.models.policy
         cached = sample(policy, [[5], [6, 7]], uniforms, set(), 1000)
-        policy.shortcuts.cache = False
+        policy.shortcuts.shared_cache = False
         assert cached == sample(policy, [[5], [6, 7]], uniforms, set(), 1000)
 
 

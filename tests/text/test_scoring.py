@@ -47,13 +47,13 @@ def test_every_architecture_trains_with_its_own_logprobs(architecture, tmp_path)
 @pytest.mark.parametrize(
     ("architecture", "refused"),
     [
-        ("gpt2", set()),
-        ("llama", set()),
-        ("phi", set()),
-        ("mistral", {"packing"}),
-        ("gemma2", {"packing", "linear_head", "roomy_cache"}),
-        ("cohere", {"linear_head"}),
-        ("lfm2", {"packing"}),
+        ("gpt2", {"cache", "left_padding"}),
+        ("llama", {"cache", "left_padding"}),
+        ("phi", {"cache", "left_padding"}),
+        ("mistral", {"packing", "shared_cache"}),
+        ("gemma2", {"packing", "shared_cache", "linear_head"}),
+        ("cohere", {"cache", "left_padding", "linear_head"}),
+        ("lfm2", {"packing", "shared_cache"}),
     ],
 )
 def test_shortcuts_are_taken_exactly_where_they_are_right(architecture, refused):
@@ -134,10 +134,11 @@ def test_small_updates_to_a_bf16_checkpoint_add_up(tmp_path):
 
 
 @pytest.mark.parametrize("entropy", [False, True])
-@pytest.mark.parametrize("chunk_bytes", [2**28, 3 * 11 * 4])
-def test_the_fused_output_layer_matches_autograd(entropy, chunk_bytes, monkeypatch):
-    monkeypatch.setattr(output_layer, "CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr(output_layer, "CPU_BLOCK_ELEMENTS", 22)
+@pytest.mark.parametrize("kept_bytes", [2**28, 8 * 4 * 4, 0])
+def test_the_fused_output_layer_matches_autograd(entropy, kept_bytes, monkeypatch):
+    monkeypatch.setattr(output_layer, "KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(output_layer, "CPU_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(output_layer, "FEWEST_WORDS", 4)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(8, 5), (11, 5), (11,)]]
     targets, pulls = torch.randint(11, (8,)), torch.randn(2, 8)

@@ -1,0 +1,93 @@
+"""A KV cache that holds each prompt once, however many completions follow it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from alignrl_text.sequences import Ids, padded
+
+GROWTH = 16
+"""A product over a slice would copy it, so attention reads a completion's spare room too. That keeps the room small."""
+
+
+class SharedCache:
+    """Rows with one prompt form a family, whose queries read that prompt's keys in one product.
+
+    It is filled by one packed pass over the prompts, and then takes passes of one packed token for each row.
+    """
+
+    def __init__(self, paths: Sequence[Ids], device: torch.device) -> None:
+        """`paths` has, for each row, the places of its prompt's tokens in the packed pass."""
+        ends, seen = [path[-1] for path in paths], Counter[int]()
+        largest = 2 * len(ends) // len(set(ends))  # every family is padded to the largest
+        names = []
+        for end in ends:
+            names.append((end, seen[end] // largest))
+            seen[end] += 1
+        families = dict(zip(names, paths, strict=True))
+        numbers = {name: number for number, name in enumerate(families)}
+        self.places = padded(list(families.values()), -1).to(device)
+        self.prompts: list[list[Tensor]] = []
+        """Each layer's keys and values, as `[heads, families, prompt, width]`."""
+        self.completions: list[list[Tensor]] = []
+        """Each layer's keys and values, as `[heads, rows, room, width]`."""
+        self.length = self.layer = 0
+        self._seat([numbers[name] for name in names])
+
+    def _seat(self, families: list[int]) -> None:
+        """Give each row a seat in a `[families, largest]` table."""
+        self.families, members = families, list[list[int]]([] for _ in self.places)
+        for row, family in enumerate(families):
+            members[family].append(row)
+        table = padded(members, -1).flatten().to(self.places.device)
+        self.members, self.seats = table.clamp(min=0), table.argsort()[-len(families) :]
+        self.in_order = table.tolist() == list(range(len(families)))
+
+    def remember(self, *states: Tensor) -> None:
+        """Take the next layer's `[1, heads, tokens, width]` keys and values from the pass over the prompts."""
+        places = self.places.clamp(min=0)
+        self.prompts.append([one[0].index_select(1, places.flatten()).unflatten(1, places.shape) for one in states])
+        self.completions.append([one.new_zeros(one.shape[1], len(self.families), 0, one.shape[3]) for one in states])
+
+    def keep(self, rows: Tensor) -> None:
+        alive, families = torch.tensor(self.families, device=rows.device)[rows].unique(return_inverse=True)
+        for layer in self.completions:
+            layer[:] = [states.index_select(1, rows) for states in layer]
+        if len(alive) < len(self.places):
+            self.places = self.places[alive]
+            for layer in self.prompts:
+                layer[:] = [states.index_select(1, alive) for states in layer]
+        self._seat(families.tolist())
+
+    def begin_step(self) -> None:
+        if self.length % GROWTH == 0:
+            for layer in self.completions:
+                layer[:] = [pad(states, (0, 0, 0, GROWTH)) for states in layer]
+        self.length, self.layer = self.length + 1, 0
+        keys = self.completions[0][0]
+        hidden = pad(
+            pad(self.places[self.families] < 0, (0, self.length)), (0, keys.shape[2] - self.length), value=True
+        )
+        self.mask = keys.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None]
+
+    def _shared_product(self, by_row: Tensor, by_family: Tensor) -> Tensor:
+        """`[heads, rows, n, a]` times `[heads, families, a, b]`, each row by its family's matrix."""
+        seated = by_row if self.in_order else by_row.index_select(1, self.members)
+        product = seated.reshape(*by_family.shape[:2], -1, by_row.shape[3]) @ by_family
+        product = product.view(*seated.shape[:3], -1)
+        return product if self.in_order else product.index_select(1, self.seats)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """The next layer's attention, from `[1, heads, rows, width]` states to `[1, rows, heads, width]`."""
+        (prompt_keys, prompt_values), (keys, values) = self.prompts[self.layer], self.completions[self.layer]
+        self.layer += 1
+        keys[:, :, self.length - 1], values[:, :, self.length - 1] = key[0], value[0]
+        queries = query.view(len(keys), -1, *query.shape[2:]).transpose(1, 2).contiguous()
+        scores = torch.cat([self._shared_product(queries, prompt_keys.mT), queries @ keys.mT], -1)
+        weights = torch.add(self.mask, scores, alpha=scale).softmax(-1)
+        on_prompt, on_completion = weights.split([prompt_keys.shape[2], keys.shape[2]], -1)
+        result = self._shared_product(on_prompt, prompt_values).add_(on_completion @ values)
+        return result.transpose(0, 1).reshape(1, query.shape[2], query.shape[1], -1)
