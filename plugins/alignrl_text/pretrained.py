@@ -1,10 +1,12 @@
 """Loading models and tokenizers from the hub, a folder or Python, with errors that name the option at fault."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -98,7 +100,8 @@ def load_model(
             raise UserError(f"{key} has an adapter attached. Give the adapter's folder, or a PeftModel.")
         model = copy.deepcopy(source).float()
         return (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).requires_grad_(True)
-    with _reading(source, key):
+    # Memory that loader threads allocate is of no use to this thread once it is freed.
+    with _reading(source, key), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
         base = adapter_base(source)
         model, report = auto_class.from_pretrained(
             base or source,
