@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from alignrl.components import KINDS, Component
+from alignrl.components import KINDS, Component, refuse_if_abstract
 from alignrl.errors import RunError, UserError, describe, suggest
 from alignrl.registry import Registry
 from alignrl.tables import Tables, normalise
@@ -97,8 +97,7 @@ def subjects(
     else:
         raise UserError(f"Give a component's name, class or object to check, not {component!r:.80}.")
     for cls in classes:
-        if inspect.isabstract(cls):
-            raise UserError(f"{cls.__name__} must define {', '.join(sorted(cls.__abstractmethods__))}.")
+        refuse_if_abstract(cls)
     return [Subject(cls, options, plugins) for cls in classes]
 
 

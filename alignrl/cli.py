@@ -1,6 +1,8 @@
 """The command line. Torch loads only once a command needs it, so `--help` is quick."""
 
+import atexit
 import functools
+import gc
 import io
 import json
 import os
@@ -191,6 +193,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
     try:
         _application(arguments)(arguments, prog_name="alignrl")
     except (UserError, RunError) as error:

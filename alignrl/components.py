@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from alignrl.batch import Batch, Current, Scores
+from alignrl.errors import UserError
 from alignrl.needs import Need
 from alignrl.options import Options
 from alignrl.state import State, load_module_state, module_state
@@ -336,6 +338,11 @@ class Algorithm(Component):
     def adopt(self, folder: Path) -> None:
         """Make what `export` wrote the current policy, so that `evaluate` measures it."""
         self.run.task.adopt(folder)
+
+
+def refuse_if_abstract(cls: type[Component]) -> None:
+    if inspect.isabstract(cls):
+        raise UserError(f"{cls.__name__} must define {', '.join(sorted(cls.__abstractmethods__))}.")
 
 
 KINDS: dict[str, type[Component]] = {

@@ -1,12 +1,21 @@
 """Resolving tables into validated components that fit together."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alignrl.components import KINDS, Advantage, Algorithm, Component, Objective, Reward, Task, Value
+from alignrl.components import (
+    KINDS,
+    Advantage,
+    Algorithm,
+    Component,
+    Objective,
+    Reward,
+    Task,
+    Value,
+    refuse_if_abstract,
+)
 from alignrl.errors import UserError, suggest
 from alignrl.needs import Need
 from alignrl.options import Settings
@@ -84,8 +93,7 @@ def _make(kind: str, table: Tables, defaults: Tables, registry: Registry, key: s
     key = key or kind
     suggested = {} if renames(defaults, table) else defaults
     cls = component_class(kind, suggested | table, registry)
-    if inspect.isabstract(cls):
-        raise UserError(f"{cls.__name__} must define {', '.join(sorted(cls.__abstractmethods__))}.")
+    refuse_if_abstract(cls)
     if not hasattr(cls, "name"):
         cls.name = cls.__name__
     options = {name: value for name, value in suggested.items() if name in cls.model_fields}

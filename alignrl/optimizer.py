@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from alignrl.errors import RunError
 from alignrl.options import Options
-from alignrl.processes import Processes
+from alignrl.setup import Setup
 from alignrl.state import State, is_sharded, placed_like, whole
 
 MAX_BAD_STEPS = 3
@@ -46,10 +46,10 @@ class Optimizer:
         self,
         options: OptimizerOptions,
         groups: Sequence[tuple[Iterable[nn.Parameter], float | None]],
-        processes: Processes,
+        run: Setup,
     ) -> None:
         """Each group is some parameters and their learning rate, or None for `options.learning_rate`."""
-        self.options, self.processes = options, processes
+        self.options, self.processes, self.say = options, run.processes, run.say
         self.groups = [[weight for weight in weights if weight.requires_grad] for weights, _ in groups]
         self.peak_rates = [options.learning_rate if rate is None else rate for _, rate in groups]
         self.parameters = [weight for group in self.groups for weight in group]
@@ -151,6 +151,7 @@ class Optimizer:
                 f"The loss or its gradient was not finite in {MAX_BAD_STEPS} updates in a row. None of them was "
                 "applied. Look for a huge reward or learning rate, or a division by zero in a plugin."
             )
+        self.say("Skipped an update whose loss or gradient was not finite.")
 
     def clear(self) -> None:
         for weight in self.parameters:

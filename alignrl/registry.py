@@ -155,7 +155,7 @@ def _name_of(item: Any, kind: str) -> str:
         return Path(item).stem
     if kind == "command":
         return str(item.__name__).replace("_", "-")
-    from alignrl.components import KINDS
+    from alignrl.components import KINDS, refuse_if_abstract
 
     if not (isinstance(item, type) and issubclass(item, KINDS[kind])):
         raise UserError(
@@ -163,8 +163,7 @@ def _name_of(item: Any, kind: str) -> str:
         )
     if not isinstance(vars(item).get("name"), str):
         raise UserError(f'{item.__name__} needs a name of its own: add the line name = "...".')
-    if inspect.isabstract(item):
-        raise UserError(f"{item.__name__} must define {', '.join(sorted(item.__abstractmethods__))}.")
+    refuse_if_abstract(item)
     return item.name
 
 

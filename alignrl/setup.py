@@ -1,5 +1,6 @@
 """What a component is given when a run starts."""
 
+import gc
 import random
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
@@ -76,8 +77,21 @@ class Setup:
             for component in self.config.components().values():
                 stack.callback(component.close)
             self.reseed("setup")
-            for part in (self.task, self.value, self.advantage, self.objective, self.algorithm):
-                if part is not None:
-                    part.setup(self)
+            with _collector_paused():
+                for part in (self.task, self.value, self.advantage, self.objective, self.algorithm):
+                    if part is not None:
+                        part.setup(self)
             yield self
             self.processes.finish()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports and data make millions of lasting objects, which the garbage collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -29,7 +29,7 @@ class RAFT(alignrl.OptimizerOptions, alignrl.Algorithm):
 
     def setup(self, run):
         super().setup(run)
-        self.optimizer = alignrl.Optimizer(self, [(run.task.parameters(), None)], run.processes)
+        self.optimizer = alignrl.Optimizer(self, [(run.task.parameters(), None)], run)
 
     def iterate(self, iteration):
         task = self.run.task

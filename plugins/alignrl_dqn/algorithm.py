@@ -73,7 +73,7 @@ class DQN(DQNOptions, Algorithm):
         self.choice = Categorical(self.task.decode.count)
         self.value.build(run, self.choice.size)
         self.target = copy.deepcopy(self.value.module)
-        self.optimizer = Optimizer(self, [(self.value.module.parameters(), self.value.learning_rate)], run.processes)
+        self.optimizer = Optimizer(self, [(self.value.module.parameters(), self.value.learning_rate)], run)
         self.replay = Replay(self.replay_size, self.task.encode)
 
     @property
@@ -152,7 +152,6 @@ class DQN(DQNOptions, Algorithm):
             loss = nn.functional.huber_loss(predicted, targets, delta=self.huber)
         loss.backward()
         if (norm := self.optimizer.step(number := loss.item())) is None:
-            self.run.say("Skipped an update whose loss or gradient was not finite.")
             return None
         return number, norm, sum(predicted.tolist()) / self.batch_size
 

@@ -56,7 +56,7 @@ class PolicyGradient(LoopOptions, Algorithm):
         if run.value is not None:
             run.value.build(run)
             groups.append((list(run.value.module.parameters()), run.value.learning_rate))
-        self.optimizer = Optimizer(self, groups, run.processes)
+        self.optimizer = Optimizer(self, groups, run)
         self.beta, self.steps = self.kl_coef, 0
         self.adviser = Adviser(run, self)
 

@@ -106,14 +106,8 @@ class Update:
         if self.options.stop_kl is not None and moved > self.options.stop_kl:
             self.stopped = True
             self.optimizer.clear()
-        elif (norm := self._apply(loss)) is not None:
+        elif (norm := self.optimizer.step(loss)) is not None:
             self.means.add({"grad_norm": norm})
-
-    def _apply(self, loss: float) -> float | None:
-        norm = self.optimizer.step(loss)
-        if norm is None:
-            self.run.say("Skipped an update whose loss or gradient was not finite.")
-        return norm
 
     def fit_value(self, epochs: int = 1, minibatches: int = 1) -> None:
         if self.run.value is None or self.skipped or not epochs:
@@ -131,7 +125,7 @@ class Update:
                     loss = self._value_loss(part, weight, scores)
                     loss.backward()
                     terms.append([loss.detach()])
-                self._apply(self._sum(terms, 1)[0])
+                self.optimizer.step(self._sum(terms, 1)[0])
 
     def _policy_losses(self, *, record: bool) -> Iterable[Tensor]:
         for part, weight in zip(self.parts, self.weights, strict=True):
@@ -160,7 +154,7 @@ class Update:
         gradient = self._summed_gradient(self._policy_losses(record=True))
         if not math.isfinite(norm := float(gradient.norm())):
             self.skipped = True
-            self._apply(math.nan)
+            self.optimizer.step(math.nan)
             return gradient.zero_()
         if self.run.value is None:  # no optimizer step may follow to end a run of bad ones
             self.optimizer.bad_steps = 0

@@ -18,7 +18,7 @@ from alignrl_text.linear import linear_layers, narrow_frozen_weights, use_quick_
 from alignrl_text.network import autocast, replaced_forward
 from alignrl_text.pretrained import context_length, load_config, load_model, load_tokenizer
 from alignrl_text.sequences import Ids, padded, within_budget
-from alignrl_text.shortcuts import TOLERANCE
+from alignrl_text.shortcuts import TOLERANCE, try_kernels
 
 TOKEN_BUDGET = 1024
 FORMAT_KEY = "alignrl_text_format"
@@ -45,6 +45,7 @@ class Classifier(nn.Module):
         word = tokenizer.decode([len(tokenizer) // 2])  # its own, since unknown words may read as padding
         short, long = self.encode(["", ""], [f"A. {word}", f"B, and then some more. {word}"])
         short, long = short[1 - self.context :], long[-self.context :]
+        try_kernels(model, lambda: self([short, long]))
         with torch.no_grad():
             alone, batched = self([short])[0], self([short, long])[0]
         self.pads = bool(torch.allclose(alone, batched, rtol=TOLERANCE, atol=TOLERANCE * float(alone.abs().max())))

@@ -29,6 +29,7 @@ class PackedDecoder:
         self.cache.keep(rows)
         self.starts = self.starts[rows]
 
+    @torch.inference_mode()
     def advance(self, tokens: Tensor) -> None:
         inputs = one_row(tokens, self.starts + self.cache.length) | {"alignrl_cache": self.cache}
         self.cache.begin_step()
@@ -90,7 +91,7 @@ Decoder = PackedDecoder | CachedDecoder | PlainDecoder
 def decoding(model: LanguageModel, rows: int) -> Iterator[Callable[[Sequence[Ids]], Decoder]]:
     """Prepare the weights for about this many rows at a time, and yield a function from prompts to a decoder."""
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode())
+        stack.enter_context(torch.no_grad())
         if model.shortcuts.fixed_weights:
             stack.enter_context(fixed_weights(model.model, model.dtype, rows, but=model.head))
         predict = model.next_token_logits(rows)

@@ -19,7 +19,7 @@ from alignrl_text.network import Network
 from alignrl_text.options import ModelOptions
 from alignrl_text.pretrained import context_length, load_config, load_model, load_tokenizer, name_of, save_model
 from alignrl_text.sequences import Ids, Sequences
-from alignrl_text.sharding import shard
+from alignrl_text.sharding import evened, shard
 from alignrl_text.shortcuts import find_shortcuts, is_causal, use_kernels
 
 
@@ -132,8 +132,7 @@ class Models:
         if self._is_at_start():
             return kl
         parts = self.policy.micro_batches(sequences, self.budget) if kl else []
-        passes = max(self.run.processes.gather(len(parts))) if self.run.sharded else len(parts)
-        for rows in parts + [[]] * (passes - len(parts)):
+        for rows in evened(parts, self.run):
             part = sequences.select(rows) if rows else Sequences([[0]], [[0]])
             sums = (self.policy.score(part).logprobs - self.reference_logprobs(part)).sum(1)
             for row, nats in zip(rows, sums.tolist(), strict=False):

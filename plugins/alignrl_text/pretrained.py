@@ -41,7 +41,7 @@ def _reading(source: Any, key: str) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):
             reason = f"It has code of its own. To run that, set {key.partition('.')[0]}.trust_remote_code=true."
-        elif not Path(source).exists():
+        elif not os.path.exists(source):  # noqa: PTH110 - Path raises on a very long name
             reason = f"It is not a folder here, and the hub answered: {reason}"
         raise UserError(f"Cannot load {key} '{source}'. {reason}") from error
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from alignrl_text.network import Network
+from alignrl import Setup
+
+if TYPE_CHECKING:
+    from alignrl_text.network import Network
 
 
 def transformer_blocks(model: nn.Module) -> list[nn.Module]:
@@ -30,8 +33,14 @@ def shard(network: Any, processes: int) -> None:
         sharded.set_force_sum_reduction_for_comms(True)
 
 
+def evened(parts: list[list[int]], run: Setup) -> list[list[int]]:
+    """Sharded processes must make equally many passes, so those with fewer parts get empty ones to run a filler for."""
+    passes = max(run.processes.gather(len(parts))) if run.sharded else len(parts)
+    return parts + [[]] * (passes - len(parts))
+
+
 @contextmanager
-def gathered(network: Network) -> Iterator[None]:
+def gathered(network: "Network") -> Iterator[None]:
     """Hold all the weights, inside the network's `forward`, so that each process can run as many passes as it likes."""
     blocks: list[Any] = transformer_blocks(network) if hasattr(network, "unshard") else []
     for block in blocks:

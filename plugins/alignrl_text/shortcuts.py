@@ -44,6 +44,22 @@ def use_kernels(model: Any) -> Callable[[], None]:
     return undo
 
 
+def _passes(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except Exception:  # a model that cannot take a shortcut may raise anything
+        return False
+
+
+@torch.no_grad()
+def try_kernels(model: Any, compute: Callable[[], Tensor]) -> bool:
+    """Keep `use_kernels` if it leaves what `compute` returns as it was."""
+    expected, undo = compute(), use_kernels(model)
+    if not (passed := _passes(lambda: agree(compute(), expected))):
+        undo()
+    return passed
+
+
 class _Probe:
     """Random text as long as the run's longest, since a sliding window shows only in text that outgrows it."""
 
@@ -58,7 +74,6 @@ class _Probe:
         long, short, steps = tokens(prompt_tokens), tokens(min(prompt_tokens - 1, 3)), min(new_tokens, 3)
         self.longest = Sequences([short, long, long], [tokens(steps), tokens(steps), tokens(new_tokens)])
         self.brief = Sequences([long[:6], short, long[:6]], [tokens(steps) for _ in range(3)])
-        self.expected_brief = self.alone(self.brief)
 
     def alone(self, sequences: Sequences) -> Tensor:
         """`[N, T, width]` states from a pass over each sequence by itself, with nothing but its ids."""
@@ -70,14 +85,10 @@ class _Probe:
         return sequences.spread(torch.cat(states))
 
     def attempt(self, name: str, check: Callable[[], bool]) -> bool:
-        """Switch a shortcut on if the check passes with it. A model that cannot take it may raise anything."""
+        """Switch a shortcut on if the check passes with it."""
         before = self.network.shortcuts
         self.network.shortcuts = replace(before, **{name: True})
-        try:
-            passed = check()
-        except Exception:
-            passed = False
-        if not passed:
+        if not (passed := _passes(check)):
             self.network.shortcuts = before
         return passed
 
@@ -98,10 +109,8 @@ def find_shortcuts(network: Network, prompt_tokens: int, new_tokens: int, *, pac
     """
     probe = _Probe(network, prompt_tokens, new_tokens)
     expected = probe.alone(probe.longest)
-    undo = use_kernels(network.model)
-    if not probe.attempt("kernels", lambda: agree(network.hidden_states(probe.brief), probe.expected_brief)):
-        undo()
-    elif packing and network.model.config._attn_implementation == attention.NAME:
+    network.shortcuts.kernels = try_kernels(network.model, lambda: network.hidden_states(probe.brief))
+    if packing and network.model.config._attn_implementation == attention.NAME:
         probe.attempt("packing", lambda: agree(network.hidden_states(probe.longest), expected))
     if isinstance(network, LanguageModel):
         probe.attempt("linear_head", lambda: _head_is_linear(network))

@@ -86,6 +86,8 @@ class TextTask(TextOptions, Task):
             raise UserError("task.chat is true, but the model has no chat template.")
         self.uses_chat = self.chat is not False and tokenizer.chat_template is not None
         self.codec = Codec(tokenizer, chat=self.uses_chat)
+        words = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+        self.digests["The tokenizer"] = alignrl.digest([repr(words), repr(tokenizer.chat_template)])
         if Need.ROLLOUTS not in run.needs:
             self.split = split_rows(rows, eval_rows, self.eval_share)
             return

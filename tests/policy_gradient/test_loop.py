@@ -198,7 +198,7 @@ def test_learning_rate_schedules(tmp_path, options, factors):
 def test_each_groups_gradient_is_clipped_by_its_own_norm():
     policy, value = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))
     options = alignrl.OptimizerOptions(learning_rate=1, adam_epsilon=1, max_grad_norm=1)
-    optimizer = alignrl.Optimizer(options, [([policy], None), ([value], 2.0)], Processes())
+    optimizer = alignrl.Optimizer(options, [([policy], None), ([value], 2.0)], alignrl.Setup(alignrl.configure("toy")))
     (policy @ torch.tensor([3.0, 4.0]) + value @ torch.tensor([0.0, 0.5])).backward()
     assert optimizer.step(0.0) == pytest.approx(5)
     # Adam's first step is -rate · g / (|g| + ε).

@@ -49,6 +49,15 @@ def test_changed_data_or_starting_weights_are_refused(tmp_path):
         alignrl.resume(tmp_path / "run", reward=tiny.odd_words, quiet=True)
 
 
+@pytest.mark.parametrize("change", [{"words": [f"w{n}" for n in range(31, 4, -1)]}, {"template": tiny.TEMPLATE}])
+def test_a_changed_tokenizer_is_refused(tmp_path, change):
+    folder = tiny.save(tmp_path / "start", tiny.model())
+    tiny.train(tmp_path / "run", folder)
+    tiny.tokenizer(**change).save_pretrained(folder)
+    with pytest.raises(UserError, match="tokenizer has changed"):
+        alignrl.resume(tmp_path / "run", reward=tiny.odd_words, quiet=True)
+
+
 def test_a_resume_takes_the_options_that_errors_advise(tmp_path):
     judge = tiny.save(tmp_path / "judge", tiny.classifier())
     changes = {"reward": {"name": "classifier", "model": judge, "label": "good"}}

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from alignrl_text import Sequences
+from alignrl_text import Sequences, sampler
+from alignrl_text.decoders import decoding
 from alignrl_text.sampler import draw, sample
 from tests.text import tiny
 from tests.text.tiny import EOS
@@ -37,6 +38,45 @@ def test_the_sampler_follows_each_models_own_forward_pass(architecture):
         assert (logits.softmax(-1).cumsum(-1) <= row[: len(completion), None]).sum(1).tolist() == completion
         assert not stops & set(completion[:-1]) and (completion[-1] in stops or len(completion) == 6)
     assert together == apart
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("gpt2", {}), ("llama", {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 24})],
+)
+def packing(request):
+    architecture, options = request.param
+    network = tiny.model(architecture, **options)
+    with tiny.started(network) as run:
+        assert run.task.models.policy.shortcuts.shared_cache
+        yield network, run.task.models.policy
+
+
+@given(data=st.data())
+def test_the_shared_cache_gives_the_models_own_logits_however_rows_share_and_finish(packing, data):
+    network, policy = packing
+    distinct = data.draw(st.lists(st.lists(st.integers(5, 7), min_size=1, max_size=5), min_size=1, max_size=4))
+    texts = data.draw(st.lists(st.sampled_from(distinct), min_size=1, max_size=12))
+    with decoding(policy, len(texts)) as start:
+        decoder = start(texts)
+        for _ in range(3):
+            kept = sorted(data.draw(st.sets(st.integers(0, len(texts) - 1), min_size=(len(texts) + 1) // 2)))
+            tokens = data.draw(st.lists(st.integers(0, 31), min_size=len(kept), max_size=len(kept)))
+            decoder.keep(torch.tensor(kept))
+            decoder.advance(torch.tensor(tokens))
+            texts = [[*texts[row], token] for row, token in zip(kept, tokens, strict=True)]
+            expected = torch.stack([network(torch.tensor([text])).logits[0, -1] for text in texts])
+            assert_close(decoder.logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_groups_prompt_counts_once_against_the_caches_budget(packing, monkeypatch):
+    _, policy = packing
+    batches, prompts = [], [[5] * 24] * 8 + [[6] * 24] * 8
+    monkeypatch.setattr(
+        sampler, "_complete", lambda _, uniforms, __: batches.append(len(uniforms)) or [[]] * len(uniforms)
+    )
+    sample(policy, prompts, torch.zeros(16, 4), set(), 2 * 24 + 16 * 4)
+    assert batches == [16]
 
 
 def test_a_long_completion_outgrows_the_caches_spare_room():

@@ -1,5 +1,8 @@
 """The fast path against each model's own forward pass."""
 
+import math
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from alignrl import Need
-from alignrl_text import Sequences, layout, output_layer
+from alignrl_text import Sequences, attention, layout, output_layer
 from alignrl_text.layout import micro_batches
 from tests.text import tiny
 
@@ -66,9 +69,10 @@ def test_a_cap_that_small_logits_never_reach_is_still_noticed():
         assert not run.task.models.policy.shortcuts.linear_head
 
 
-@pytest.fixture(scope="module", params=["gpt2", "llama"])
+@pytest.fixture(scope="module", params=[("gpt2", {}), ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2})])
 def scorer(request):
-    network = tiny.model(request.param)
+    architecture, options = request.param
+    network = tiny.model(architecture, **options)
     with tiny.started(network) as run:
         yield network, run.task.models.policy
 
@@ -76,13 +80,16 @@ def scorer(request):
 @given(text=sequences())
 def test_any_packing_gives_the_models_own_logprobs(scorer, text):
     network, policy = scorer
-    for block_cost in (0, layout.BLOCK_COST):
+    for block_cost, few_scores in product((0, layout.BLOCK_COST), (0, attention.FEW_SCORES)):
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(attention, "FEW_SCORES", few_scores)
             patch.setattr(layout, "BLOCK_COST", block_cost)
             assert_own_logprobs(policy.score(text).logprobs, network, text)
 
 
-def test_packing_gives_the_models_own_gradient(scorer):
+@pytest.mark.parametrize("few_scores", [0, attention.FEW_SCORES], ids=["fused", "by products"])
+def test_packing_gives_the_models_own_gradient(scorer, few_scores, monkeypatch):
+    monkeypatch.setattr(attention, "FEW_SCORES", few_scores)
     network, policy = scorer
     text = Sequences([[5, 6, 7], [8], [5, 6, 7], [5, 6, 7]], [[9, 0], [4, 4, 4, 4], [3], [10, 11, 12]])
     found = torch.autograd.grad(policy.score(text).logprobs.sum(), list(policy.parameters()))
@@ -151,6 +158,31 @@ def test_the_fused_output_layer_matches_autograd(entropy, kept_bytes, monkeypatc
         assert_close(entropies, exact.entropy())
         found, expected = found + entropies @ pulls[1], expected + exact.entropy() @ pulls[1]
     assert_close(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_block_of_impossible_words_adds_nothing(dtype, monkeypatch):
+    monkeypatch.setattr(output_layer, "CPU_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(output_layer, "FEWEST_WORDS", 2)
+    bias = torch.tensor([-math.inf, -math.inf, 0, -math.inf, 0], requires_grad=True)
+    inputs = torch.zeros(1, 3), torch.ones(5, 3), bias, torch.tensor([2])
+    logprobs, entropies = output_layer.token_logprobs(*inputs, dtype, entropy=True)
+    assert [logprobs.item(), entropies.item()] == pytest.approx([-math.log(2), math.log(2)])
+    assert_close(torch.autograd.grad(logprobs + entropies, bias)[0], torch.tensor([0, 0, 0.5, 0, -0.5]))
+
+
+def test_a_nearly_certain_token_keeps_its_small_gradient_in_bf16():
+    bias = torch.tensor([8.0, 0.0], requires_grad=True)
+    inputs = torch.zeros(1, 3), torch.ones(2, 3), bias, torch.tensor([0])
+    logprobs, _ = output_layer.token_logprobs(*inputs, torch.bfloat16, entropy=False)
+    other = 1 / (1 + math.exp(8))  # bf16 rounds 1 less this to 1
+    assert torch.autograd.grad(logprobs, bias)[0].tolist() == pytest.approx([other, -other], rel=2**-7)
+
+
+def test_a_pass_with_nothing_to_learn_has_zero_gradient():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 4), (5, 4), (5,)]]
+    logprobs, _ = output_layer.token_logprobs(*inputs, torch.arange(3), torch.bfloat16, entropy=False)
+    assert not any(gradient.any() for gradient in torch.autograd.grad(0 * logprobs.sum(), inputs))
 
 
 def test_bf16_stays_fine_when_the_logits_sit_far_from_zero():

@@ -172,6 +172,19 @@ def test_the_policy_is_greedy_at_temperature_0_and_stays_in_its_context(tmp_path
         policy.act("w5 " * 20)
 
 
+def test_the_policy_keeps_a_sliding_window_however_long_its_prompt(tmp_path):
+    network, ids = tiny.model("mistral", sliding_window=20), [5 + 7 * n % 27 for n in range(50)]
+    policy = tiny.train(tmp_path, network, algorithm={"learning_rate": 0}).policy
+    greedy = network.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, 50:]
+    expected = tiny.tokenizer().decode(greedy, skip_special_tokens=True).split()
+    assert expected and policy.act(tiny.tokenizer().decode(ids), 12, temperature=0).split() == expected
+
+
+def test_a_model_name_too_long_for_a_path_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"Cannot load task\.model"):
+        tiny.train(tmp_path, "m" * 300)
+
+
 def test_the_start_up_checks_fit_the_smallest_models():
     with tiny.started(tiny.with_logits([2.0, 0.0]), task={"data": [""], "temperature": 0.5}) as run:
         logprobs = run.task.models.policy.score(Sequences([[1], [1]], [[0], [1]])).logprobs

@@ -17,6 +17,7 @@ from alignrl import Algorithm, Component, Iteration, Metrics, Need, Optimizer, O
 from alignrl_text.codec import plain_text
 from alignrl_text.data import Row
 from alignrl_text.prompts import prompt_hash, shuffled_stream
+from alignrl_text.sharding import evened
 from alignrl_text.stages.examples import Encoder, Example, Fitter, pieces_of
 from alignrl_text.task import TextTask
 
@@ -83,7 +84,7 @@ class Supervised(OptimizerOptions, Algorithm):
         elif split.holds_out:
             self.rows["task.data"] = [*split.train, *split.held_out]
         self.rows = {key: self._checked(rows, key) for key, rows in self.rows.items()}
-        self.optimizer = Optimizer(self, [(self.prepare(), None)], run.processes)
+        self.optimizer = Optimizer(self, [(self.prepare(), None)], run)
         self.stream, self.steps = shuffled_stream(self.examples, run), 0
         self.rows_per_step = min(self.batch_size, len(self.examples))
         self._plan()
@@ -138,11 +139,9 @@ class Supervised(OptimizerOptions, Algorithm):
         share = processes.share(len(examples))
         mine = examples[share.start : share.stop]
         parts = [[share[at] for at in part] for part in self.micro_batches(mine)] if mine else []
-        # Sharded processes must make equally many passes, so those that finish early add some that do not count.
-        passes = max(processes.gather(len(parts))) if self.run.sharded else len(parts)
         found = []
         with torch.set_grad_enabled(learn):
-            for rows in parts + [[]] * (passes - len(parts)):
+            for rows in evened(parts, self.run):
                 part = self.figures([examples[row] for row in rows or [0]])
                 if learn:
                     (part["loss"].sum() * (bool(rows) / units)).backward()
@@ -159,8 +158,6 @@ class Supervised(OptimizerOptions, Algorithm):
         batch = self.stream(iteration, self.rows_per_step)
         means, _ = self._measure(batch, learn=True)
         norm = self.optimizer.step(means["loss"])
-        if norm is None:
-            self.run.say("Skipped an update whose loss or gradient was not finite.")
         self.steps += sum(piece.trained_tokens for piece in pieces_of(batch))
         epoch = iteration * self.rows_per_step / len(self.examples)
         return Iteration(

@@ -1,12 +1,9 @@
 """The network that a reward model trains: `task.model` under a head with one output."""
 
 import copy
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from alignrl import Setup, digest
@@ -17,7 +14,6 @@ from alignrl_text.memory import default_token_budget
 from alignrl_text.models import check_unchanged
 from alignrl_text.pretrained import load_model, save_model
 from alignrl_text.sharding import shard
-from alignrl_text.shortcuts import agree, use_kernels
 from alignrl_text.task import TextTask
 
 CPU_TOKEN_BUDGET = 512
@@ -28,7 +24,6 @@ class ScoringModel:
     def __init__(self, task: TextTask, run: Setup, text_format: TextFormat) -> None:
         self.task, self.run, self.text_format = task, run, text_format
         model = self._load()
-        _try_kernels(model.eval())
         self.start_digest = _trunk_digest(model)
         self.classifier = Classifier(model, task.codec.tokenizer, run.device, run.dtype, chat=task.uses_chat)
         if task.lora:
@@ -77,24 +72,6 @@ class ScoringModel:
     def adopt(self, folder: Path) -> None:
         trust = self.task.trust_remote_code
         self.classifier = Classifier.load(str(folder), None, "task.model", self.run, trust_remote_code=trust).frozen()
-
-
-@torch.no_grad()
-def _try_kernels(model: Any) -> None:
-    """Take the text task's attention and activations, if they match the model's own on a padded batch."""
-    ids = torch.tensor([[1, 2, 3, 4], [3, 1, 0, 0]], device=model.device)
-
-    def states() -> Tensor:
-        found: Tensor = model.base_model(input_ids=ids, attention_mask=(ids > 0).long())[0][ids > 0]
-        return found
-
-    undo = None
-    with suppress(Exception):  # a model that cannot take them may raise anything
-        expected, undo = states(), use_kernels(model)
-        if agree(states(), expected):
-            return
-    if undo is not None:
-        undo()
 
 
 def _is_trunk(name: str) -> bool:
