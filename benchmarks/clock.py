@@ -9,8 +9,12 @@ HERE = Path(__file__).parent
 TARGET_REWARD, WINDOW = 0.9, 5
 
 
+def rows(name):
+    return [json.loads(line) for line in (HERE / name).read_text().splitlines()]
+
+
 def prompts(name):
-    return [json.loads(line)["prompt"] for line in (HERE / name).read_text().splitlines()]
+    return [row["prompt"] for row in rows(name)]
 
 
 class Clock:
@@ -22,7 +26,7 @@ class Clock:
         self.rows.append({"reward": reward, "kl": kl, "length": length})
 
     def recent(self, name):
-        return fmean(row[name] for row in self.rows[-WINDOW:])
+        return fmean(row[name] or 0 for row in self.rows[-WINDOW:])
 
     @property
     def reached(self):
@@ -37,5 +41,6 @@ class Clock:
             scaled = [lap * 50 / row["length"] for lap, row in zip(laps, self.rows, strict=True)]
             return {"seconds": median(scaled[1:]), "unscaled": median(laps[1:]), "length": self.recent("length")}
         if workload == "to-reward":
-            return {"seconds": sum(laps), "reached": self.reached, "iterations": len(laps), "kl": self.recent("kl")}
+            progress = {"reached": self.reached, "iterations": len(laps), "kl": self.recent("kl")}
+            return {"seconds": sum(laps), "iteration": median(laps[1:])} | progress
         return {"seconds": sum(laps)}

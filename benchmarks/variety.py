@@ -1,6 +1,6 @@
-"""alignrl alone, on inputs unlike the workloads': `variety.py [CASE ...]`. Prints a line for each case.
+"""alignrl beside TRL, on inputs unlike the workloads': `variety.py [CASE ...]`. Prints a line for each case.
 
-Each changes one thing in `to-reward.toml`, and runs in a process of its own through the command line.
+Each changes one thing in `to-reward.toml`. alignrl runs it through the command line.
 """
 
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from clock import HERE, prompts
+from compare import TRL_GRPO, TRL_PPO, measure, peer_python
 
 import alignrl
 
@@ -37,7 +38,10 @@ CASES = {
     "batch-4": ("algorithm.batch_size=4", None),
     "batch-512": ("algorithm.batch_size=512 iterations=2", None),
     "long-prompts": ("algorithm.batch_size=8 reward.truncate=true", lambda rng: {"prompt": text(rng, 490)}),
-    "uneven": ("reward.truncate=true", lambda rng: {"prompt": text(rng, rng.choice([3, 5, 8, 12, 20, 40, 80, 400]))}),
+    "uneven": (
+        "reward.truncate=true iterations=2",
+        lambda rng: {"prompt": text(rng, rng.choice([3, 5, 8, 12, 20, 40, 80, 400]))},
+    ),
     "sft": ("algorithm.name=sft algorithm.batch_size=16", pair),
     "dpo": ("algorithm.name=dpo algorithm.batch_size=16", pair),
     "reward-model": (f"algorithm.name=reward-model algorithm.batch_size=16 {ENCODER} reward=[]", pair),
@@ -51,14 +55,19 @@ def command_seconds(*arguments):
 
 
 def train(folder, overrides, make_row):
-    overrides = ["iterations=4", *overrides.split()]
+    overrides = ["iterations=3", *overrides.split()]
     if make_row:
         rng = random.Random(0)
         (folder / "rows.jsonl").write_text("".join(json.dumps(make_row(rng)) + "\n" for _ in range(128)))
         overrides.append(f"task.data={folder / 'rows.jsonl'}")
     whole = command_seconds("-m", "alignrl", "train", HERE / "to-reward.toml", *overrides, "--out", folder / "run")
     laps = [line["seconds"] for line in alignrl.load(folder / "run").metrics]
-    return f"iteration {median(laps[1:]):.2f} s  outside the iterations {whole - sum(laps):.1f} s"
+    python = peer_python(TRL_GRPO if make_row is pair else TRL_PPO)
+    # TRL holds the logits of every prompt token, so long prompts must go through it a few at a time.
+    micro_batch = ["micro_batch=8"] if make_row not in (None, pair) else []
+    peer = measure([python, "-m", "peers.language", "to-reward", *overrides, *micro_batch])["to-reward"]["iteration"]
+    ours, rest = median(laps[1:]), whole - sum(laps)
+    return f"iteration {ours:.2f} s  TRL {peer:.2f} s  {peer / ours:.1f}x  the rest of the command {rest:.1f} s"
 
 
 def chores(folder):

@@ -1,4 +1,4 @@
-"""TRL's side of a language workload: `python -m peers.language WORKLOAD [precision=fp32]`. Prints a JSON line.
+"""TRL's side of a language workload: `python -m peers.language WORKLOAD [key=value ...]`. Prints a JSON line.
 
 The work is read from alignrl's config for the workload, so the two cannot drift apart.
 """
@@ -9,14 +9,15 @@ import os
 import sys
 import tempfile
 import tomllib
+from functools import reduce
 
 import torch
 import transformers
-from clock import HERE, Clock, prompts
+from clock import HERE, Clock, prompts, rows
 from datasets import Dataset
 from rewards import brevity
 
-# Completions in each of TRL's passes.
+# Completions in each of TRL's passes, unless `micro_batch` is given.
 MICRO_BATCH = {"sentiment": 16, "to-reward": 32, "chat": 8}
 
 
@@ -46,7 +47,8 @@ def ppo(config, common, timer):
         """TRL assumes that the reward model shares the policy's tokenizer."""
         if model is not judge:
             return values_of(model, ids, *rest)
-        inputs = judge_words(words.batch_decode(ids, skip_special_tokens=True), padding=True, return_tensors="pt")
+        texts = words.batch_decode(ids, skip_special_tokens=True)
+        inputs = judge_words(texts, padding=True, truncation=True, return_tensors="pt")
         with torch.autocast("cpu", enabled=common["bf16"]):
             return None, judge(**inputs).logits.float().softmax(-1)[:, judge.config.label2id[reward["label"]]], None
 
@@ -60,11 +62,18 @@ def ppo(config, common, timer):
         lam=config.get("advantage", {}).get("lam", 1.0),
         kl_coef=algorithm["kl_coef"],
         num_sample_generations=0,
+        temperature=1.0,
+        local_rollout_forward_batch_size=config.get("micro_batch", 64),
     )
     data = Dataset.from_dict({"input_ids": words(prompts(task["data"]))["input_ids"]})
     policy = transformers.AutoModelForCausalLM.from_pretrained(task["model"])
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(task["model"], num_labels=1)
-    return PPOTrainer(options, words, policy, None, judge, data, critic, eval_dataset=data, callbacks=[timer])
+    extras = {"eval_dataset": data, "callbacks": [timer]}
+    if "lora" in task:
+        from peft import LoraConfig
+
+        extras["peft_config"] = LoraConfig(r=task["lora"], target_modules="all-linear", task_type="CAUSAL_LM")
+    return PPOTrainer(options, words, policy, None, judge, data, critic, **extras)
 
 
 def grpo(config, common, timer):
@@ -77,6 +86,7 @@ def grpo(config, common, timer):
         num_generations=algorithm["group_size"],
         max_completion_length=task["max_new_tokens"],
         beta=algorithm["kl_coef"],
+        temperature=1.0,
         model_init_kwargs={"dtype": "float32"},
         logging_steps=1,
     )
@@ -84,29 +94,48 @@ def grpo(config, common, timer):
     return GRPOTrainer(task["model"], brevity, options, data, callbacks=[timer])
 
 
+def supervised(config, common, timer):
+    import trl
+
+    name = {"sft": "SFT", "dpo": "DPO", "reward-model": "Reward"}[config["algorithm"]["name"]]
+    model, pairs = config["task"]["model"], rows(config["task"]["data"])
+    options = getattr(trl, f"{name}Config")(
+        **common, max_steps=config["iterations"], model_init_kwargs={"dtype": "float32"}, logging_steps=1
+    )
+    data = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs] if name == "SFT" else pairs
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    words.eos_token = words.eos_token or words.sep_token  # TRL ends every text with one, and BERT has none
+    return getattr(trl, f"{name}Trainer")(
+        model, args=options, train_dataset=Dataset.from_list(data), processing_class=words, callbacks=[timer]
+    )
+
+
 def main(workload, *overrides):
     config, timer = tomllib.loads((HERE / f"{workload}.toml").read_text()), Timer(workload)
-    config |= dict(override.split("=") for override in overrides)
+    for override in overrides:
+        key, text = override.split("=")
+        *tables, name = key.split(".")
+        reduce(dict.get, tables, config)[name] = int(text) if text.isdigit() else text
+    micro_batch = min(config.get("micro_batch", MICRO_BATCH[workload]), config["algorithm"]["batch_size"])
     bf16 = config["precision"] == "bf16"
     # TRL's PPO reads the precision from here, not from its config.
     os.environ |= {"ACCELERATE_MIXED_PRECISION": "bf16" if bf16 else "no", "TRL_EXPERIMENTAL_SILENCE": "1"}
     with tempfile.TemporaryDirectory() as folder:
         common = {
             "output_dir": folder,
-            "seed": int(config.get("seed", 0)),
+            "seed": config.get("seed", 0),
             "use_cpu": not torch.cuda.is_available(),
             "bf16": bf16,
             "gradient_checkpointing": False,
-            "per_device_train_batch_size": MICRO_BATCH[workload],
-            "gradient_accumulation_steps": config["algorithm"]["batch_size"] // MICRO_BATCH[workload],
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": config["algorithm"]["batch_size"] // micro_batch,
             "learning_rate": config["algorithm"]["learning_rate"],
             "lr_scheduler_type": "constant",
-            "temperature": 1.0,
             "report_to": [],
             "save_strategy": "no",
             "disable_tqdm": True,
         }
-        trainer = (grpo if config["algorithm"]["name"] == "grpo" else ppo)(config, common, timer)
+        trainer = {"ppo": ppo, "grpo": grpo}.get(config["algorithm"]["name"], supervised)(config, common, timer)
         with contextlib.suppress(StopIteration):
             trainer.train()
     print(json.dumps({"workload": workload} | timer.figures(workload)))

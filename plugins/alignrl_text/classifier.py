@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from alignrl import Setup, UserError
-from alignrl_text.codec import apply_template, as_messages, plain_text, tokenize
-from alignrl_text.data import Prompt
+from alignrl_text.codec import apply_template, plain_text, tokenize
+from alignrl_text.data import Prompt, as_messages
 from alignrl_text.linear import linear_layers, narrow_frozen_weights, use_quick_products
 from alignrl_text.network import autocast, replaced_forward
 from alignrl_text.pretrained import context_length, load_config, load_model, load_tokenizer

@@ -9,17 +9,13 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from alignrl import UserError
-from alignrl_text.data import Prompt
+from alignrl_text.data import Prompt, as_messages
 from alignrl_text.sequences import Ids
 
 ALWAYS_COUNTED = 2000
 """`token_counts` is exact for this many of the longest prompts."""
 TOKENIZER_BATCH = 1024
 DECODING_CONTEXT = 4
-
-
-def as_messages(prompt: Prompt, role: str = "user") -> list[dict[str, Any]]:
-    return [{"role": role, "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def plain_text(prompt: Prompt) -> str:

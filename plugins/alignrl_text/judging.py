@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any, cast
 
 from alignrl import Reward, RewardError, UserError, describe
-from alignrl_text.codec import as_messages, plain_text
-from alignrl_text.data import Row
+from alignrl_text.codec import plain_text
+from alignrl_text.data import Row, as_messages
 
 MAX_SCORE = 1e30
 """Anything larger would overflow fp32 on its way into a loss."""

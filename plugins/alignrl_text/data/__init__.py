@@ -5,11 +5,12 @@ from typing import Any
 
 from alignrl import UserError
 from alignrl_text.data.columns import checked
+from alignrl_text.data.conversations import as_messages
 from alignrl_text.data.records import Conversation, Prompt, Row
 from alignrl_text.data.shapes import to_rows
 from alignrl_text.data.sources import read_source
 
-__all__ = ["Conversation", "Prompt", "Row", "read_rows"]
+__all__ = ["Conversation", "Prompt", "Row", "as_messages", "read_rows"]
 
 
 def read_rows(

@@ -37,7 +37,7 @@ def message(turn: Any) -> dict[str, Any]:
     return {"role": ROLES.get(role.lower(), role.lower()), "content": content, **extra}
 
 
-def as_messages(text: Prompt, role: str) -> Messages:
+def as_messages(text: Prompt, role: str = "user") -> Messages:
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 

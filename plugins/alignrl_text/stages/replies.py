@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from alignrl import UserError
-from alignrl_text.codec import Codec, apply_template, as_messages, plain_text, tokenize
-from alignrl_text.data import Prompt
+from alignrl_text.codec import Codec, apply_template, plain_text, tokenize
+from alignrl_text.data import Prompt, as_messages
 from alignrl_text.stages.examples import Piece, Side
 
 PROBE = "PROBE"

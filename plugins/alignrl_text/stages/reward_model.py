@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 import alignrl
 from alignrl import State, Task
-from alignrl_text.codec import as_messages
-from alignrl_text.data import Prompt
+from alignrl_text.data import Prompt, as_messages
 from alignrl_text.sequences import within_budget
 from alignrl_text.stages.examples import Example, Piece, Side, longest, pieces_of
 from alignrl_text.stages.pairs import Pairwise
