@@ -13,6 +13,8 @@ from alignrl.registry import Registry
 from alignrl.tables import Tables, normalise
 from alignrl.terminal import printable
 
+OWN_PLUGIN = "One of your own must be installed, or its file given with --plugin."
+
 
 class CheckFailed(AssertionError):
     """A component is wrong. From `check`, `findings` holds the result of every check."""
@@ -107,7 +109,7 @@ def _named(name: str, kinds: list[str], registry: Registry) -> list[Any]:
     if not found:
         hint = suggest(name, set().union(*names.values()))
         what = kinds[0] if len(kinds) == 1 else "component"
-        raise UserError("\n".join([f"There is no {what} '{name}'. {hint}", *registry.problems]))
+        raise UserError("\n".join([f"There is no {what} '{name}'. {hint}", OWN_PLUGIN, *registry.problems]))
     return found
 
 

@@ -175,6 +175,11 @@ def _application(arguments: list[str]) -> typer.Typer:
     return app
 
 
+def _explain(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        console(stderr=True).print(printable(message))
+
+
 def _explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
     """Typer would swallow the message that says how to resume."""
 
@@ -183,7 +188,8 @@ def _explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
         except KeyboardInterrupt as interrupt:
-            raise RunError(str(interrupt) or "Interrupted.") from None
+            _explain(str(interrupt) or "Interrupted.")
+            raise typer.Exit(1) from None
 
     return run
 
@@ -199,6 +205,5 @@ def main(arguments: list[str] | None = None) -> None:
     except (UserError, RunError) as error:
         if os.environ.get("ALIGNRL_TRACEBACK"):
             raise
-        if os.environ.get("RANK", "0") == "0":
-            console(stderr=True).print(printable(f"Error: {error}"))
+        _explain(f"Error: {error}")
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -20,7 +20,8 @@ class RunError(Exception):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that points from a misspelt word to the nearest known one, or lists them all."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(word, choices, n=1):
+    by_initials = [name for name in choices if "_" in name and word == "".join(part[:1] for part in name.split("_"))]
+    if nearest := by_initials or difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none."
 

@@ -19,7 +19,7 @@ class Run:
         self.path = Path(path).expanduser().absolute()
         self._plugins, self._objects = plugins, objects
         if not (self.path / "config.toml").is_file():
-            raise UserError(f"{path} is not a run's folder: it has no config.toml.")
+            raise UserError(f"{path} is not a run's folder: {_why_no_run(self.path)}.")
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -66,3 +66,10 @@ class Run:
         if not (self.path / name).exists():
             raise UserError(f"The run in {self.path} has no {name} yet. Finish it with: alignrl resume {self.path}")
         return self.path / name
+
+
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return "there is no such folder"
+    nearby = [*path.parent.glob("config.toml"), *sorted(path.glob("*/config.toml"))]
+    return "it has no config.toml" + (f". The run {nearby[-1].parent} has one" if nearby else "")

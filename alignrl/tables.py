@@ -70,6 +70,8 @@ def normalise(given: Mapping[str, Any]) -> Tables:
     def table(kind: str, value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)
+        if kind == "reward" and isinstance(value, str) and ":" in value:
+            return {"name": FUNCTION_REWARD, "function": value}
         if isinstance(value, str) or (isinstance(value, type) and issubclass(value, KINDS[kind])):
             return {"name": value}
         if isinstance(value, KINDS[kind]):

@@ -47,6 +47,7 @@ class Trainer:
         self._on_main(lambda: self._open_folder(inputs, log_sizes))
         try:
             if self.iteration == 0 and self.setup.algorithm.evaluates_start:
+                self.setup.say("Evaluating the starting policy.")
                 self.before = measure(self.setup)
             self._emit("alignrl_run_started")
             self._iterate()

@@ -70,7 +70,8 @@ def gradient(subject: Subject) -> str:
         bias, cosine, words = _compare(_expected_gradient(run, subject.kind, 0 * CRITIC_ERRORS))
         if subject.kind != "objective" and Need.CRITIC in run.advantage.needed():
             wrong = _compare(_expected_gradient(run, subject.kind, CRITIC_ERRORS))[2]
-            report = f"With a perfect critic it has {words}.\nWith a wrong critic it has {wrong}."
+            report = f"With a perfect critic it has {words}.\n"
+            report += f"With a wrong critic it has {wrong}, on episodes of up to 3 steps."
         else:
             report = f"It has {words}."
         if not cosine > ROUNDING:

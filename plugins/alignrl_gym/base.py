@@ -265,7 +265,8 @@ class EnvTask(Task):
         finally:
             envs.close()
         returns, lengths = np.array(envs.episodes).T
-        return {"reward": returns.mean(), "reward_std": returns.std(), "length": lengths.mean(), "episodes": played}
+        figures = {"reward": returns.mean(), "reward_std": returns.std(), "length": lengths.mean(), "episodes": played}
+        return figures | {"evaluated_on": f"{played} episodes, with {'the likeliest' if greedy else 'sampled'} actions"}
 
     def export(self, folder: Path) -> None:
         assert self.policy is not None

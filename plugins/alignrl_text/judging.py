@@ -92,7 +92,9 @@ def _ask(reward: Reward, completions: list[Completion]) -> list[float | None]:
     except UserError as error:
         raise RewardError(str(error)) from error
     except (Exception, SystemExit) as error:  # a reward may run the model's code, which may call exit()
-        raise RewardError(f"{who} raised {describe(error)} on {_culprit(reward, completions, error)}.") from error
+        columns = ", ".join(repr(name) for name in completions[0].row if name != "prompt")
+        hint = f" The row's columns are {columns:.300}." if columns and isinstance(error, KeyError) else ""
+        raise RewardError(f"{who} raised {describe(error)} on {_culprit(reward, completions, error)}.{hint}") from error
     scores = answer.tolist() if hasattr(answer, "tolist") else answer
     if not isinstance(scores, list | tuple) or len(scores) != len(completions):
         found = f"{len(scores)} scores" if isinstance(scores, list | tuple) else f"{scores!r:.60}"

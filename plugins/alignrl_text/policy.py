@@ -50,4 +50,6 @@ class TextPolicy:
         ]
 
     def act(self, prompt: Prompt, max_new_tokens: int = 64, temperature: float = 1.0) -> str:
+        if not isinstance(prompt, str) and any(isinstance(turn, str | list) for turn in prompt):
+            raise TypeError("act takes one prompt; for a list of prompts, use generate")
         return self.generate([prompt], max_new_tokens, temperature)[0]

@@ -42,7 +42,9 @@ def _reading(source: Any, key: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             reason = f"It has code of its own. To run that, set {key.partition('.')[0]}.trust_remote_code=true."
         elif not os.path.exists(source):  # noqa: PTH110 - Path raises on a very long name
-            reason = f"It is not a folder here, and the hub answered: {reason}"
+            reason = f"It is not a folder here, and the hub did not give it. Check the spelling. {reason}"
+        elif Path(source, "config.toml").exists():
+            reason = f"That is a run's folder. A finished run's model is in {Path(source, 'model')}."
         raise UserError(f"Cannot load {key} '{source}'. {reason}") from error
 
 

@@ -1,6 +1,7 @@
 """Rewards from a Python function, a reward model and a classifier."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,12 +39,16 @@ class PythonReward(Reward):
         offered = {**columns, "prompts": prompts, "completions": completions}
         parameters = inspect.signature(self.call).parameters
         named = [name for name, one in parameters.items() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
+        spellings = {re.sub(r"\W+", "_", name): name for name in offered}  # a parameter cannot hold a space
+        offered |= {name: offered[spellings[name]] for name in named if name in spellings and name not in offered}
         leading = []
         if len(named) >= 2 and not {*named[:2]} & offered.keys() and "completions" not in named:
             leading, named = [offered.pop("prompts"), offered.pop("completions")], named[2:]
         for name in named:
             if name not in offered and parameters[name].default is inspect.Parameter.empty:
-                raise UserError(f"The reward '{self.title}' takes '{name}', which is not one of: {', '.join(offered)}.")
+                raise UserError(
+                    f"The reward '{self.title}' takes '{name}', which is not one of: {', '.join(spellings)}."
+                )
         leading += [offered.pop(n) for n in named if n in offered and parameters[n].kind.name == "POSITIONAL_ONLY"]
         if all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
             offered = {name: column for name, column in offered.items() if name in named}

@@ -16,6 +16,7 @@ from alignrl_text.data import Row, read_rows
 from alignrl_text.judging import Completion, judge, titles
 from alignrl_text.options import TextOptions
 from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream, split_rows
+from alignrl_text.rewards import PythonReward
 from alignrl_text.sequences import Sequences
 
 if TYPE_CHECKING:
@@ -174,6 +175,12 @@ class TextTask(TextOptions, Task):
         metrics = self._figures(self._gathered([_shown(done) for done in completions]))
         if metrics["unscored"] == batch_size:
             self.run.say("No completion in this batch got a score, so there is nothing to learn from.", once="unscored")
+        has_function = any(isinstance(reward, PythonReward) for reward in self.run.rewards)
+        if iteration == 1 and has_function and _ignores_messages(scored):
+            self.run.say(
+                "The completions differ, and all got the same reward. These rows are conversations, so a reward "
+                'function gets each completion as a list of messages. Its text is completion[0]["content"].'
+            )
         return Rollout(batch, metrics, samples)
 
     def _gathered(self, samples: list[Metrics]) -> list[Metrics]:
@@ -254,6 +261,12 @@ class TextTask(TextOptions, Task):
 
 def _sequences(completions: list[Completion]) -> Sequences:
     return Sequences([done.prompt_ids for done in completions], [done.ids for done in completions])
+
+
+def _ignores_messages(scored: list[Completion]) -> bool:
+    """The sign of a function that was written for strings: `len` or `in` on a list of one message never changes."""
+    conversational = not any(isinstance(done.row["prompt"], str) for done in scored)
+    return conversational and len({done.reward for done in scored}) == 1 < len({done.text for done in scored})
 
 
 def _mean(values: list[Any]) -> float | None:

@@ -59,6 +59,13 @@ def test_nothing_is_overwritten(train, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("folder", ["runs", "runs/one/model"])
+def test_a_folder_next_to_a_run_points_to_it(train, cli, tmp_path, folder):
+    train("--out", "runs/one")
+    status, _, error = cli("eval", folder)
+    assert status == 2 and f"The run {tmp_path / 'runs/one'} has one" in error
+
+
 def test_two_runs_cannot_write_one_folder(train, cli, tmp_path):
     train("--out", "run")
     with claimed(tmp_path / "run", new=False):
@@ -75,6 +82,8 @@ def test_two_runs_cannot_write_one_folder(train, cli, tmp_path):
         (["train", "sentiment", "device=cuda:99"], "device 'cuda:99' cannot be used"),
         (["train", "sentiment", "--plugin", "missing.py"], "no file missing.py"),
         (["resume", "."], "not a run's folder"),
+        (["report", "nowhere"], "there is no such folder"),
+        (["train", "toy", "algorithm.lr=1"], "Did you mean 'learning_rate'"),
         (["list", "gea"], "Did you mean 'gae'"),
     ],
 )

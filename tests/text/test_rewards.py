@@ -190,3 +190,24 @@ def test_a_context_is_found_where_the_config_does_not_state_it_plainly():
     assert len(scores_of(judged(judge, truncate=True))) == 4
     with pytest.raises(UserError, match="the model reads 12"):
         tiny.started(tiny.model("mpt", max_seq_len=12)).__enter__()
+
+
+def test_a_column_with_a_space_in_its_name_reaches_a_parameter(tmp_path):
+    (tmp_path / "rows.csv").write_text("Prompt,Target Length\nw5,7\n")
+    (tmp_path / "mine.py").write_text("def score(completions, target_length):\n    return [*map(int, target_length)]")
+    task = {"data": tmp_path / "rows.csv"}
+    assert scores_of(f"{tmp_path}/mine.py:score", task=task)[0]["reward"] == 7
+    with pytest.raises(RewardError, match="columns are 'target length'"):
+        scores_of(lambda completions, **columns: columns["Target Length"], task=task)
+
+
+@pytest.mark.parametrize(("text_of", "told"), [(lambda turns: turns, True), (lambda turns: turns[0]["content"], False)])
+def test_a_function_that_takes_messages_for_text_is_pointed_out(text_of, told):
+    def reward(completions):
+        return [len(text_of(completion)) for completion in completions]
+
+    task = {"tokenizer": tiny.tokenizer(template=tiny.TEMPLATE), "data": [[{"role": "user", "content": "w5"}]]}
+    said = []
+    with alignrl.Setup(alignrl.configure(**tiny.tables(task=task, reward=reward)), said.append).started() as run:
+        run.algorithm.iterate(1)
+    assert any('completion[0]["content"]' in line for line in said) == told

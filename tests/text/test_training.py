@@ -170,6 +170,10 @@ def test_the_policy_is_greedy_at_temperature_0_and_stays_in_its_context(tmp_path
     assert expected and policy.act("w5 w6", temperature=0).split() == expected
     with pytest.raises(UserError, match="20 tokens, and the model reads 14"):
         policy.act("w5 " * 20)
+    with pytest.raises(TypeError, match="use generate"):
+        policy.act(["w5", "w6"])
+    with pytest.raises(UserError, match="That is a run's folder"):
+        tiny.train(tmp_path / "next", str(tmp_path))
 
 
 def test_the_policy_keeps_a_sliding_window_however_long_its_prompt(tmp_path):

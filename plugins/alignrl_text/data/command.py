@@ -69,10 +69,11 @@ def _preview(rows: list[Row], show: int) -> Iterator[str]:
         yield one_line(f"  other columns, which rewards get: {', '.join(others)}")
     for number, row in enumerate(rows[:show], 1):
         yield f"\nrow {number}"
+        width = max(10, *map(len, row))
         for name, value in row.items():
             is_chat = name in ROW_KEYS and not isinstance(value, str)
             lines = [f"{turn['role']}: {_short(turn['content'])}" for turn in value] if is_chat else [_short(value)]
-            yield from (one_line(f"  {'' if at else name:<10}  {line}") for at, line in enumerate(lines))
+            yield from (one_line(f"  {'' if at else name:<{width}}  {line}") for at, line in enumerate(lines))
 
 
 def _words(text: Prompt) -> str:
