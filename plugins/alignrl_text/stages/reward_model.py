@@ -1,6 +1,7 @@
 """Learning a reward from preferences."""
 
 import bisect
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,6 +20,9 @@ from alignrl_text.stages.pairs import Pairwise
 
 if TYPE_CHECKING:
     from alignrl_text.classifier import Classifier, TextFormat
+
+CPU_PASS_COST = 128
+"""One more pass takes a CPU as long as this many tokens of padding."""
 
 
 class RewardModel(Pairwise):
@@ -50,7 +54,8 @@ class RewardModel(Pairwise):
 
     def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         budget = self.scorer.budget if self.scorer.classifier.pads else 0
-        return within_budget([2 * longest([example]) for example in examples], budget)
+        pass_cost = CPU_PASS_COST if self.run.device.type == "cpu" else math.inf
+        return within_budget([2 * longest([example]) for example in examples], budget, pass_cost)
 
     def figures(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         classifier, texts = self.scorer.classifier, [piece.completion for piece in pieces_of(examples)]

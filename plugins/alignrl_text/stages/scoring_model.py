@@ -16,7 +16,6 @@ from alignrl_text.pretrained import load_model, save_model
 from alignrl_text.sharding import shard
 from alignrl_text.task import TextTask
 
-CPU_TOKEN_BUDGET = 512
 ONE_OUTPUT = {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "problem_type": "regression"}
 
 
@@ -36,9 +35,7 @@ class ScoringModel:
             shard(self.classifier, run.processes.count)
         else:
             narrow_frozen_weights(model, run.dtype)
-        budget = default_token_budget(model.config, task, run.device)
-        # Texts are padded here, and a CPU pays for every pad, so it takes them in small parts of like length.
-        self.budget = task.micro_batch_tokens or (min(budget, CPU_TOKEN_BUDGET) if run.device.type == "cpu" else budget)
+        self.budget = task.micro_batch_tokens or default_token_budget(model.config, task, run.device)
 
     def _load(self) -> Any:
         """A head with one output is kept, so that a reward model can be trained further. Any other is replaced."""
