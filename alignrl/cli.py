@@ -199,7 +199,8 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
+    if "RANK" not in os.environ:  # a process group has threads to stop
+        atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
     try:
         _application(arguments)(arguments, prog_name="alignrl")
     except (UserError, RunError) as error:

@@ -1,6 +1,7 @@
 """The processes that share a run. With only one, every call here costs nothing."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 from alignrl.errors import RunError, UserError
 
 T = TypeVar("T")
+DRAIN_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,11 @@ class Processes:
         """Wait for the others before leaving.
 
         gloo's threads free the last call's tensors after it returns, and abort a process that is by then exiting.
+        Nothing can join those threads, so they are given a moment.
         """
         if self.count > 1:
             dist.barrier()
+            time.sleep(DRAIN_SECONDS)
 
     @contextmanager
     def together(self) -> Iterator[None]:
