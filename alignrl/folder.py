@@ -50,7 +50,7 @@ def claimed(path: Path, *, new: bool) -> Iterator[None]:
         taken += [f"checkpoints/{found.name}" for found in path.glob("checkpoints/[0-9]*")]
         if new and taken:
             advice = f"Continue it with `alignrl resume {path}`, or choose" if "config.toml" in taken else "Choose"
-            if (path / "metrics.jsonl").is_file() and not (path / "metrics.jsonl").stat().st_size:
+            if {"config.toml", "metrics.jsonl"} <= {*taken} and not (path / "metrics.jsonl").stat().st_size:
                 advice = f"It finished no iteration. Start it again with `alignrl resume {path}`, delete it, or choose"
             what = "a run" if "config.toml" in taken else f"{taken[0]}, which a run would overwrite"
             raise UserError(f"{path} already holds {what}. {advice} another folder.")

@@ -23,7 +23,7 @@ TINY = torch.finfo(torch.float32).tiny
 
 
 def _slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def _block_elements(tensor: Tensor) -> int:

@@ -149,4 +149,4 @@ def _find_sampling_shortcuts(model: LanguageModel, probe: _Probe) -> None:
     shared = model.shortcuts.packing and probe.attempt("shared_cache", lambda: decodes(uneven))
     if not shared and probe.attempt("cache", lambda: decodes(alike)):
         probe.attempt("left_padding", lambda: decodes(uneven))
-    probe.attempt("fixed_weights", lambda: decodes(alike))
+    probe.attempt("fixed_weights", lambda: decodes(uneven if shared or model.shortcuts.left_padding else alike))
