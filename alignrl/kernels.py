@@ -17,16 +17,26 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
 
 
+@cache
+def _onednn_beats_mkl() -> bool:
+    """torch's fp32 products are MKL's, which leaves AMD's AVX-512 unused. Without that, oneDNN is the slower."""
+    features = torch.cpu.get_capabilities()
+    is_amd = features.get("sse4a")
+    return has_onednn(torch.float32) and bool(is_amd and features.get("avx512_f"))
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, autocast and derivatives of any order included.
 
-    In fp32 torch goes through MKL, which on AMD runs at half oneDNN's speed. Under autocast it keeps a cast copy
-    of the weight for the backward pass, where this casts again.
+    In fp32 it takes the quicker library for the CPU. Under autocast torch keeps a cast copy of the weight for the
+    backward pass, where this casts again.
     """
     if inputs.numel() * weight.shape[0] < LARGE_PRODUCT or not inputs.is_cpu:
         return torch.nn.functional.linear(inputs, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         inputs = inputs.to(torch.get_autocast_dtype("cpu"))
+    elif inputs.dtype == torch.float32 and not _onednn_beats_mkl():
+        return torch.nn.functional.linear(inputs, weight, bias)
     product: Any = _Linear.apply if torch.is_grad_enabled() else _Linear.forward
     result: Tensor = product(inputs, weight, bias)
     return result
