@@ -27,7 +27,7 @@ from alignrl import (
 )
 from alignrl_dqn.options import DQNOptions
 from alignrl_dqn.replay import Replay
-from alignrl_gym import Categorical, EnvTask, Policy, Steps, weights_like
+from alignrl_gym import Categorical, EnvTask, Policy, Steps, weights_like, with_backward
 from alignrl_tabular import double_q_target, q_learning_target
 
 # How much of a round's sample is fetched at once, and how many rows of it the target network takes in one call.
@@ -144,16 +144,18 @@ class DQN(DQNOptions, Algorithm):
 
     def _update(self, sampled: Mapping[str, Tensor]) -> tuple[float, ...] | None:
         targets = self.targets(sampled) if self.double else sampled["targets"]
+        features = self.task.features_of(sampled["observations"], self.value.reads)
+        values, backward = with_backward(self.value.module, features)
         actions = sampled["actions"].unsqueeze(1)
-        predicted = self.action_values(sampled["observations"]).gather(1, actions).squeeze(1)
-        if self.huber is None:
-            loss = 0.5 * nn.functional.mse_loss(predicted, targets)
-        else:
-            loss = nn.functional.huber_loss(predicted, targets, delta=self.huber)
-        loss.backward()
-        if (norm := self.optimizer.step(number := loss.item())) is None:
+        predicted = values.gather(1, actions).squeeze(1)
+        # The Huber loss of an error e is s (e - s / 2), where its slope s is e, clipped.
+        errors = predicted - targets
+        slopes = errors if self.huber is None else errors.clamp(-self.huber, self.huber)
+        loss = slopes.dot(errors.sub(slopes, alpha=0.5)).item() / self.batch_size
+        backward(torch.zeros_like(values).scatter_(1, actions, slopes.unsqueeze(1) / self.batch_size))
+        if (norm := self.optimizer.step(loss)) is None:
             return None
-        return number, norm, sum(predicted.tolist()) / self.batch_size
+        return loss, norm, sum(predicted.tolist()) / self.batch_size
 
     def evaluate(self) -> Metrics:
         return self.task.assess(self.action_values, self.choice, greedy=True)

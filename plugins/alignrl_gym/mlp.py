@@ -4,7 +4,7 @@ A network this small is bound by the cost of each call and by kernels that are t
 network is one node of the autograd graph, and each operation takes the fastest kernel for its size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ Activation = Literal["tanh", "relu"]
 
 # Up to this many rows, as when acting, numpy's cheaper calls win.
 FEW_ROWS = 16
+# A product with fewer columns than this is quicker transposed.
+FEW_COLUMNS = 16
 SLOPE_TIMES = {"tanh": torch.ops.aten.tanh_backward.default, "relu": torch.ops.aten.threshold_backward.default}
 
 
@@ -52,6 +54,35 @@ def _layers(inputs: Any, parameters: Sequence[Any], activation: Activation) -> l
     return [*results, _linear(results[-1], parameters[-2], parameters[-1])]
 
 
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    if inputs.shape[1] < FEW_COLUMNS:
+        return inputs.t().mm(gradient).t().contiguous()
+    return linear(gradient.t(), inputs.t())
+
+
+def _backpropagate(
+    gradient: Tensor,
+    weights: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    activation: Activation,
+    direct: Sequence[Tensor | None] = (),
+) -> tuple[Tensor, list[Tensor]]:
+    """From the output's gradient to those of the first layer's sums and of the parameters.
+
+    `inputs` has each layer's input, and `direct` any gradient that reaches a hidden layer by another way.
+    """
+    slope_times, threshold = SLOPE_TIMES[activation], (0,) if activation == "relu" else ()
+    gradients: list[Tensor] = []
+    for layer in reversed(range(len(weights))):
+        gradients[:0] = _weight_gradient(gradient, inputs[layer]), gradient.sum(0)
+        if layer:
+            passed = linear(gradient, weights[layer].t())
+            if direct and (other := direct[layer - 1]) is not None:
+                passed = passed + other
+            gradient = slope_times(passed, inputs[layer], *threshold)
+    return gradient, gradients
+
+
 class _Perceptron(torch.autograd.Function):
     """It returns the hidden layers too: a second derivative flows back into them."""
 
@@ -67,18 +98,9 @@ class _Perceptron(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, depth = ctx.saved_tensors, len(incoming)
         weights, results = saved[:depth], saved[depth:]
-        slope_times, threshold = SLOPE_TIMES[ctx.activation], (0,) if ctx.activation == "relu" else ()
-        gradient = incoming[-1]
-        if gradient is None:
-            gradient = weights[-1].new_zeros(len(results[0]), len(weights[-1]))
-        gradients: list[Tensor] = []
-        for layer in reversed(range(depth)):
-            gradients[:0] = _linear(gradient.t(), results[layer].t()), gradient.sum(0)
-            if layer:
-                passed = _linear(gradient, weights[layer].t())
-                direct = incoming[layer - 1]
-                gradient = slope_times(passed if direct is None else passed + direct, results[layer], *threshold)
-        return None, gradient @ weights[0] if ctx.needs_input_grad[1] else None, *gradients
+        last = weights[-1].new_zeros(len(results[0]), len(weights[-1])) if incoming[-1] is None else incoming[-1]
+        first, gradients = _backpropagate(last, weights, results, ctx.activation, incoming)
+        return None, first @ weights[0] if ctx.needs_input_grad[1] else None, *gradients
 
 
 class MLP(nn.Module):
@@ -117,6 +139,29 @@ class MLP(nn.Module):
         else:
             outputs = _layers(rows, parameters, self.activation)[-1]
         return outputs if rows is inputs else outputs.view(*inputs.shape[:-1], self.sizes[-1])
+
+
+def with_backward(network: nn.Module, rows: Tensor) -> tuple[Tensor, Callable[[Tensor], None]]:
+    """A network's outputs, and a function that takes their gradient and adds the parameters' to `.grad`.
+
+    For a loss whose gradient is known in closed form. An `MLP` then needs no graph at all.
+    """
+    if type(network) is not MLP:
+        with torch.enable_grad():
+            outputs = network(rows)
+        return outputs.detach(), outputs.backward
+    parameters: list[Any] = list(network._parameters.values())
+    with torch.set_grad_enabled(False):
+        results = _layers(rows, parameters, network.activation)
+
+    def backward(gradient: Tensor) -> None:
+        with torch.set_grad_enabled(False):
+            found = _backpropagate(gradient, parameters[::2], results, network.activation)[1]
+            for weight, own in zip(parameters, found, strict=True):
+                if weight.requires_grad:
+                    weight.grad = own if weight.grad is None else weight.grad + own
+
+    return results[-1], backward
 
 
 class MLPValue(Value):

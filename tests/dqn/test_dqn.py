@@ -52,7 +52,7 @@ def test_a_round_equals_plain_q_learning_updates(double, huber):
         for moments in algorithm.optimizer.moments.values():
             torch._foreach_zero_(list(moments.values()))
         online = copy.deepcopy(run.value.module)
-        algorithm._train(5, np.random.default_rng(0))
+        figures = iter(algorithm._train(5, np.random.default_rng(0)))
 
     adam = torch.optim.Adam(online.parameters(), 0.05)
     for slots in np.random.default_rng(0).integers(64, size=(5, 8)):
@@ -60,10 +60,12 @@ def test_a_round_equals_plain_q_learning_updates(double, huber):
         with torch.no_grad():
             best = (online if double else algorithm.target)(reached).argmax(1)
             targets = rewards + 0.99 * algorithm.target(reached)[range(8), best] * ~terminated
-        error = (online(seen)[range(8), actions] - targets).abs()
-        inner = error.clamp(max=huber or torch.inf)
+        predicted = online(seen)[range(8), actions]
+        loss = torch.nn.functional.huber_loss(predicted, targets, delta=huber or 1e9)
         adam.zero_grad()
-        (inner * (error - inner / 2)).mean().backward()
+        loss.backward()
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in online.parameters()])
+        assert next(figures) == pytest.approx([loss.item(), norm.item(), predicted.mean().item()], rel=1e-4)
         adam.step()
     torch.testing.assert_close(flat(run.value.module), flat(online))
 

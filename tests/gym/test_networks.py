@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import distributions
 
-from alignrl_gym import MLP, Categorical
+from alignrl_gym import MLP, Categorical, with_backward
 from alignrl_gym.distributions import Categoricals, Gaussian
 from alignrl_gym.normalizer import Normalizer
 
@@ -34,6 +34,23 @@ def test_the_mlp_matches_plain_torch_up_to_its_second_derivative(sizes, shape, a
         return quiet, first, torch.autograd.grad(sum(slope.square().sum() for slope in slopes), leaves)
 
     torch.testing.assert_close(results(network), results(lambda x: plain_forward(network, x)))
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("sizes", [[3, 2], [3, 8, 20, 2], [20, 128, 128, 2]])
+@pytest.mark.parametrize("wrap", [lambda mlp: mlp, torch.nn.Sequential], ids=["mlp", "any module"])
+def test_with_backward_adds_up_what_autograd_would(wrap, sizes, activation):
+    torch.manual_seed(0)
+    network, rows, pull = MLP(sizes, activation), torch.randn(130, sizes[0]), torch.randn(130, 2) / 130
+    network.bias0.requires_grad_(False)
+    trained = [weight for weight in network.parameters() if weight.requires_grad]
+    expected = plain_forward(network, rows)
+    for _ in range(2):
+        outputs, backward = with_backward(wrap(network), rows)
+        backward(pull)
+    assert not outputs.requires_grad and network.bias0.grad is None
+    torch.testing.assert_close(outputs, expected)
+    torch.testing.assert_close([weight.grad for weight in trained], torch.autograd.grad(expected, trained, 2 * pull))
 
 
 @torch.no_grad()
