@@ -3,6 +3,7 @@
     compare.py [WORKLOAD ...] [--rounds N] [--set precision=fp32]
 
 Each peer gets an environment of its own under `.peers/`, with the torch and transformers that alignrl has.
+Both sides run in bf16 where the hardware has it, and otherwise in fp32.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from importlib.metadata import version
 from statistics import median
 
@@ -41,6 +43,14 @@ def peer_python(packages):
     return python
 
 
+@cache
+def native_precision():
+    """The override that `precision=auto` stands for. Another process finds it: a child inherits our peak memory."""
+    code = "from alignrl.hardware import pick_device, pick_dtype; print(pick_dtype('auto', pick_device('auto')))"
+    dtype = subprocess.check_output([sys.executable, "-c", code], text=True)
+    return "precision=bf16" if "bfloat16" in dtype else "precision=fp32"
+
+
 def measure(command):
     """The JSON lines that a command prints, by workload, each with the command's peak memory."""
     with tempfile.TemporaryFile("w+") as log:
@@ -58,6 +68,7 @@ def measure(command):
 def compare(workload, rounds, overrides):
     packages = WORKLOADS[workload]
     module = "peers.classical" if packages == CLASSICAL else "peers.language"
+    overrides = overrides if packages == CLASSICAL else [native_precision(), *overrides]
     has_config = (HERE / f"{workload}.toml").exists()
     script = ["ours.py", workload, *overrides] if has_config else [f"{workload.replace('-', '_')}.py"]
     commands = [peer_python(packages), "-m", module, workload, *overrides], [sys.executable, *script]

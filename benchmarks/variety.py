@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from clock import HERE, prompts
-from compare import TRL_GRPO, TRL_PPO, measure, peer_python
+from compare import TRL_GRPO, TRL_PPO, measure, native_precision, peer_python
 
 import alignrl
 
@@ -55,7 +55,7 @@ def command_seconds(*arguments):
 
 
 def train(folder, overrides, make_row):
-    overrides = ["iterations=3", *overrides.split()]
+    overrides = ["iterations=3", native_precision(), *overrides.split()]
     if make_row:
         rng = random.Random(0)
         (folder / "rows.jsonl").write_text("".join(json.dumps(make_row(rng)) + "\n" for _ in range(128)))

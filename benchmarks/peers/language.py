@@ -1,6 +1,6 @@
-"""TRL's side of a language workload: `python -m peers.language WORKLOAD [key=value ...]`. Prints a JSON line.
+"""TRL's side of a language workload: `python -m peers.language WORKLOAD precision=bf16 [key=value ...]`.
 
-The work is read from alignrl's config for the workload, so the two cannot drift apart.
+It prints a JSON line. The work is read from alignrl's config for the workload, so the two cannot drift apart.
 """
 
 import contextlib
