@@ -14,6 +14,8 @@ from alignrl.setup import Setup
 from alignrl.state import State, is_sharded, placed_like, whole
 
 MAX_BAD_STEPS = 3
+LONGEST_SUM = 2**17
+"""In one long fp32 sum the late terms are lost: an embedding's norm would come out 0.3% short."""
 
 
 class OptimizerOptions(Options):
@@ -178,7 +180,8 @@ class Optimizer:
 
 
 def _norm(gradients: list[Tensor]) -> float:
-    norms = (torch.linalg.vector_norm(torch.stack(torch._foreach_norm(alike))) for alike in _by_kind(gradients))
+    pieces = [torch.linalg.vector_norm(one, dim=-1) if one.numel() > LONGEST_SUM else one for one in gradients]
+    norms = (torch.linalg.vector_norm(torch.stack(torch._foreach_norm(alike))) for alike in _by_kind(pieces))
     return math.hypot(*(float(whole(norm)) for norm in norms))
 
 

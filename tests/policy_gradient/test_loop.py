@@ -205,6 +205,15 @@ def test_each_groups_gradient_is_clipped_by_its_own_norm():
     assert_close([policy.data, value.data], [-torch.tensor([0.6 / 1.6, 0.8 / 1.8]), -torch.tensor([0, 2 * 0.5 / 1.5])])
 
 
+def test_the_norm_of_a_large_gradient_is_exact():
+    weight = torch.nn.Parameter(torch.zeros(4000, 1000))
+    optimizer = alignrl.Optimizer(
+        alignrl.OptimizerOptions(), [([weight], None)], alignrl.Setup(alignrl.configure("toy"))
+    )
+    weight.grad = torch.full_like(weight, 0.1)
+    assert optimizer.step(0.0) == pytest.approx(0.1 * 2000, rel=1e-5)
+
+
 @pytest.mark.parametrize("poison", [lambda x: x * NAN, lambda x: (x - x.detach()).sqrt(), lambda x: x + math.inf])
 def test_nothing_non_finite_reaches_the_weights_and_three_in_a_row_stop_the_run(poison):
     class Poisoned(alignrl.Objective):
