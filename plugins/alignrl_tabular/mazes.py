@@ -27,7 +27,7 @@ def maze(
     step_reward: float = 0.0,
     slip: float = 0.0,
 ) -> MDP:
-    """`#` is a wall, `.` or a space is floor, episodes start at an `S` and end at a `G`. The edges are walls.
+    """`#` is a wall, `.` or an inner space is floor, episodes start at an `S` and end at a `G`. The edges are walls.
 
     With Φ = 1 / (1 + the steps to the nearest exit), the shaping `potential` adds γ Φ(s') - Φ(s), where Φ is 0 once
     the episode has ended. That leaves the best policy as it was. `bonus` adds Φ(s') outright, which pays for
@@ -37,7 +37,7 @@ def maze(
         raise UserError(f"A maze's shaping is none, potential or bonus, not '{shaping}'.")
     if not 0 <= slip <= 1:
         raise UserError(f"A maze's slip is a probability, not {slip}.")
-    lines = textwrap.dedent("\n".join(text.splitlines())).strip("\n").splitlines()
+    lines = _lines(text)
     floor = _read(lines)
     starts, exits = ([cell for cell in floor if floor[cell] == letter] for letter in "SG")
     distance = _distances(exits, floor.keys())
@@ -65,6 +65,20 @@ def maze(
         start=[(floor[cell] == "S") / len(starts) for cell in state],
         grid=Grid(rows, list(MOVES), {state[cell]: floor[cell] for cell in starts + exits}),
     )
+
+
+def _lines(text: str) -> list[str]:
+    """The maze without the space around it. Editors add and trim spaces at a line's ends, so none may be a cell."""
+    lines = textwrap.dedent("\n".join(text.splitlines())).strip("\n").splitlines()
+    width = max((len(line.rstrip()) for line in lines), default=0)
+    lines = [line[:width] for line in lines]
+    for row, line in enumerate(lines):
+        if not line or line != line.strip():
+            raise UserError(
+                f"Line {row + 1} of the maze is blank, or starts or ends with a space, which could be floor or wall. "
+                "Write . or # there."
+            )
+    return lines
 
 
 def _read(lines: list[str]) -> dict[Cell, str]:

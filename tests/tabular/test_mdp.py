@@ -146,8 +146,11 @@ def test_blackjack_agrees_with_playing_gymnasiums_game(train):
     assert played["reward"] == pytest.approx(exact, abs=4 * played["reward_std"] / np.sqrt(4000))
 
 
-def test_a_maze_is_worth_the_discounted_exit():
-    mdp = maze("S.#.\r\n#.##\r\n#..G\r\n", gamma=0.5)
+@pytest.mark.parametrize(
+    "text", ["S.#.\r\n#.##\r\n#..G\r\n", "\n  S #.  \n  # ##  \n  #  G\t\n \n"], ids=["plain", "in spaces"]
+)
+def test_a_maze_is_worth_the_discounted_exit(text):
+    mdp = maze(text, gamma=0.5)
     assert mdp.grid.rows == [[0, 1, None, None], [None, 2, None, None], [None, 3, 4, 5]]
     assert value_iteration(mdp).values == pytest.approx([1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 0], abs=1e-8)
 
@@ -168,7 +171,15 @@ def test_a_bonus_for_being_near_the_exit_teaches_loitering():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("S.x\n..G", "'x' in line 1, column 3"), ("S..", "needs an exit"), ("", "needs a start"), ("S#G", "No path")],
+    [
+        ("S.x\n..G", "'x' in line 1, column 3"),
+        ("S..", "needs an exit"),
+        ("", "needs a start"),
+        ("S#G", "No path"),
+        ("S.G\n   \n...", "Line 2 .* blank"),
+        ("S..\n#  \n#.G", "Line 2 .* space"),
+        ("S..\n .G", "Line 2 .* space"),
+    ],
 )
 def test_bad_mazes_are_refused(text, message):
     with pytest.raises(UserError, match=message):
