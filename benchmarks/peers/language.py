@@ -5,6 +5,7 @@ It prints a JSON line. The work is read from alignrl's config for the workload, 
 
 import contextlib
 import json
+import math
 import os
 import sys
 import tempfile
@@ -65,7 +66,9 @@ def ppo(config, common, timer):
         temperature=1.0,
         local_rollout_forward_batch_size=config.get("micro_batch", 64),
     )
-    data = Dataset.from_dict({"input_ids": words(prompts(task["data"]))["input_ids"]})
+    ids = words(prompts(task["data"]))["input_ids"]
+    # TRL waits for ever on data that is smaller than a batch.
+    data = Dataset.from_dict({"input_ids": ids * math.ceil(algorithm["batch_size"] / len(ids))})
     policy = transformers.AutoModelForCausalLM.from_pretrained(task["model"])
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(task["model"], num_labels=1)
     extras = {"eval_dataset": data, "callbacks": [timer]}
