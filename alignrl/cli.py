@@ -19,7 +19,7 @@ from alignrl.terminal import console, printable
 
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Options to change, as in seed=1.", show_default=False),
+    typer.Argument(metavar="KEY=VALUE", help="Options to change, as in seed=1.", show_default=False),
 ]
 Plugins = Annotated[list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Load a plugin file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
@@ -70,7 +70,7 @@ def eval_(
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The runs' folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' folders.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
     plugin: Plugins = None,
 ) -> None:
@@ -81,7 +81,7 @@ def report(
 
 
 def list_(
-    what: Annotated[str | None, typer.Argument(metavar="[KIND|NAME]", show_default=False)] = None,
+    what: Annotated[str | None, typer.Argument(metavar="KIND|NAME", show_default=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plugin: Plugins = None,
 ) -> None:
@@ -109,7 +109,7 @@ def new(
 
 def check(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A value, advantage, objective or algorithm.")],
-    options: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Its options.")] = None,
+    options: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Its options.")] = None,
     kind: Annotated[str | None, typer.Option("--kind", metavar="KIND", help="Which, if several have the name.")] = None,
     plugin: Plugins = None,
 ) -> None:
@@ -123,7 +123,7 @@ def check(
 
 def sanity(
     only: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Run only the checks with this in their name.")
+        str | None, typer.Argument(metavar="NAME", help="Run only the checks with this in their name.")
     ] = None,
 ) -> None:
     """Check the installed methods against known answers."""

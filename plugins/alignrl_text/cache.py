@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from alignrl_text.sequences import Ids, padded
+from alignrl_text.sequences import Ids, padded, places_of
 
 GROWTH = 16
 """A product over a slice would copy it, so attention reads a completion's spare room too. That keeps the room small."""
@@ -43,7 +43,7 @@ class SharedCache:
         for row, family in enumerate(families):
             members[family].append(row)
         table = padded(members, -1).flatten().to(self.places.device)
-        self.members, self.seats = table.clamp(min=0), table.argsort()[-len(families) :]
+        self.members, self.seats = table.clamp(min=0), places_of(table, len(families))
         self.in_order = table.tolist() == list(range(len(families)))
 
     def remember(self, *states: Tensor) -> None:

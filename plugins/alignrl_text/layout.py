@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alignrl_text.sequences import Sequences, padded, within_budget
+from alignrl_text.sequences import Sequences, padded, places_of, within_budget
 
 # Attention pads what the other layers see packed. This bounds that padding, as a multiple of the token budget.
 MAX_ATTENTION_PADDING = 4
@@ -100,7 +100,7 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
         visible = torch.arange(keys.shape[1], device=device) <= position[queries][:, None, :, None]
         unshared = all(len(own) == len(path) for own, path in rows)
         blocks.append(AttentionBlock(queries.clamp(min=0), keys.clamp(min=0), None if unshared else visible))
-    packing = Packing(blocks, torch.cat(slots).argsort()[-len(ids) :], paths)
+    packing = Packing(blocks, places_of(torch.cat(slots), len(ids)), paths)
     inputs = one_row(torch.tensor(ids, device=device), position) | {"alignrl_packing": packing}
     predicting = [
         slot for path, prompt in zip(paths, sequences.prompts, strict=True) for slot in path[len(prompt) - 1 :]

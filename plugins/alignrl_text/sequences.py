@@ -25,6 +25,11 @@ def padded(rows: Sequence[Ids], fill: int, *, left: bool = False) -> Tensor:
     return torch.from_numpy(table)
 
 
+def places_of(table: Tensor, count: int) -> Tensor:
+    """Where each of 0 to `count` - 1 lies in a flat table that holds it once, among padding of -1."""
+    return table.argsort()[-count:]
+
+
 def within_budget(
     sizes: Sequence[float], budget: float, chunk_cost: float = math.inf, *, pads: bool = True
 ) -> list[list[int]]:

@@ -108,9 +108,9 @@ def find_shortcuts(network: Network, prompt_tokens: int, new_tokens: int, *, pac
     Without `packing`, those that are left hold at any length.
     """
     probe = _Probe(network, prompt_tokens, new_tokens)
-    expected = probe.alone(probe.longest)
+    expected = probe.alone(probe.longest) if packing else None
     network.shortcuts.kernels = try_kernels(network.model, lambda: network.hidden_states(probe.brief))
-    if packing and network.model.config._attn_implementation == attention.NAME:
+    if expected is not None and network.model.config._attn_implementation == attention.NAME:
         probe.attempt("packing", lambda: agree(network.hidden_states(probe.longest), expected))
     if isinstance(network, LanguageModel):
         probe.attempt("linear_head", lambda: _head_is_linear(network))

@@ -20,9 +20,7 @@ def data(
     source: Annotated[str, typer.Argument(metavar="FILE", help="A data file, a dataset's folder or a hub id.")],
     columns: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[task.columns.PART=NAME]...", help="Which column plays which part.", show_default=False
-        ),
+        typer.Argument(metavar="task.columns.PART=NAME", help="Which column plays which part.", show_default=False),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every row as a line of JSON.")] = False,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="How many rows the preview shows.")] = 3,
