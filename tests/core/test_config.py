@@ -22,7 +22,7 @@ def test_a_table_is_a_name_a_dict_a_class_or_an_object():
 
 def test_an_objects_unset_options_take_the_configs_values():
     algorithm = configure("sentiment", algorithm=PPO(epochs=3)).algorithm
-    assert (algorithm.epochs, algorithm.learning_rate) == (3, 5e-5)
+    assert (algorithm.epochs, algorithm.learning_rate) == (3, 4e-5)
 
 
 def test_a_new_name_drops_the_old_components_options():
@@ -39,7 +39,7 @@ def test_a_new_algorithm_resets_its_parts_and_keeps_shared_options(tmp_path):
     file.write_text(to_toml(resolved("objective.clip=0.7", "value=critic").tables()))
     config = resolved("algorithm.name=grpo", "algorithm.group_size=4", source=file)
     assert (config.algorithm.learning_rate, config.advantage.name, config.objective.clip, config.value) == (
-        5e-5,
+        4e-5,
         "grpo",
         0.2,
         None,
@@ -95,7 +95,7 @@ def test_paths_are_relative_to_their_file_or_on_the_command_line_to_the_current_
         ("algorithm.epochs=1.5", "integer"),
         ("precision=fp16", "'fp32' or 'bf16'"),
         ("algorithm.group_size=5", "multiple of group_size"),
-        ("algorithm.minibatches=33", "32 groups"),
+        ("algorithm.minibatches=65", "64 groups"),
         ("advantage=grpo algorithm.group_size=1", "needs groups"),
         ("value=mlp", "needs observations as vectors"),
         ("task=3", "task must be a name"),
