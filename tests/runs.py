@@ -14,6 +14,15 @@ def weights(run):
     return found
 
 
+def meaningful_weights(run):
+    """Without GPT-2's bias of the keys. It has no effect, so its gradient is rounding alone, which Adam scales up."""
+    found = weights(run)
+    for tensors in found.values():
+        for name in [name for name in tensors if name.endswith("c_attn.bias")]:
+            tensors[name] = tensors[name].view(3, -1)[::2]
+    return found
+
+
 def assert_same_run(first, second):
     assert untimed(first) == untimed(second)
     assert first.samples == second.samples
