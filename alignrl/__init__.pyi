@@ -42,6 +42,7 @@ from .loading import load_object as load_object
 from .needs import Need as Need
 from .optimizer import Optimizer as Optimizer
 from .optimizer import OptimizerOptions as OptimizerOptions
+from .options import Added as Added
 from .options import Location as Location
 from .options import Options as Options
 from .options import Probability as Probability

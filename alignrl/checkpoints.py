@@ -18,7 +18,7 @@ from alignrl.errors import RunError, UserError
 from alignrl.files import replacing_folder
 from alignrl.state import State, digest, whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoints:

@@ -10,7 +10,7 @@ import numpy as np
 
 EVALUATION = "evaluation.json"
 CONFIDENCE = 0.95
-LEADING = ("reward", "win_rate", "accuracy", "optimality", "kl", "length")
+LEADING = ("reward", "win_rate", "accuracy", "optimality", "kl", "length", "entropy", "explained_variance")
 Figures = dict[str, Any]
 Interval = list[float] | None
 

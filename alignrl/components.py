@@ -89,7 +89,7 @@ class Value(Component):
     clip: PositiveFloat | None = None
     """Stop pulling a prediction that has moved this far from its value before the update."""
     learning_rate: PositiveFloat | None = None
-    """The value's own learning rate. When unset, the algorithm's."""
+    """The value's own learning rate, for the weights that gradient descent trains. When unset, the algorithm's."""
 
     @abstractmethod
     def network(self, run: Setup, outputs: int) -> nn.Module:
@@ -213,6 +213,8 @@ class Rollout:
     """Figures over all processes. `reward` and `length` here replace the means over the batch's rows."""
     samples: dict[int, dict[str, Any]] = field(default_factory=dict)
     """Lines for `samples.jsonl`, by row of the batch."""
+    warnings: list[str] = field(default_factory=list)
+    """What the task has to tell the user of this batch. The loop says each once, after its own warnings."""
 
 
 class Task(Component):

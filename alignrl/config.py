@@ -85,8 +85,31 @@ def configure(
     if files:
         registry = Registry([*files, *plugins])
     files += [str(Path(plugin).resolve()) for plugin in plugins if isinstance(plugin, str | Path)]
-    tables = override(tables, normalise(overrides), registry)
+    saved = tables if _is_saved_run(source) else {}
+    tables = _with_earlier_values(override(tables, normalise(overrides), registry), saved, registry)
     return _resolve(tables | {"plugins": list(dict.fromkeys(files))}, registry)
+
+
+def _is_saved_run(source: Any) -> bool:
+    path = Path(source) if isinstance(source, str | Path) else Path()
+    return path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
+
+
+def _with_earlier_values(tables: Tables, saved: Tables, registry: Registry) -> Tables:
+    """A run's config names every option, so any that it lacks is newer than the run."""
+
+    def filled(kind: str, table: Tables, was: Tables) -> Tables:
+        if not was or renames(was, table):
+            return table
+        earlier: Tables = component_class(kind, table, registry).earlier_values()
+        return {name: value for name, value in earlier.items() if name not in was} | table
+
+    result = dict(tables)
+    for kind in KINDS.keys() & tables.keys() & saved.keys():
+        now, before = (given if isinstance(given, list) else [given] for given in (tables[kind], saved[kind]))
+        updated = [filled(kind, table, before[at] if at < len(before) else {}) for at, table in enumerate(now)]
+        result[kind] = updated if isinstance(tables[kind], list) else updated[0]
+    return result
 
 
 def _make(kind: str, table: Tables, defaults: Tables, registry: Registry, key: str | None = None) -> Any:

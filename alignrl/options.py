@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
@@ -53,6 +54,14 @@ config file that holds it, or else to the current folder."""
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
+@dataclass(frozen=True)
+class Added:
+    """Marks an option that runs have been saved without, as in `Annotated[bool, Added(before=False)]`."""
+
+    before: Any
+    """The value that such a run gets, so that it goes on as it began."""
+
+
 class Options(BaseModel):
     """Fields are options, documented by the string below each. Any other attribute is ordinary run-time state."""
 
@@ -81,6 +90,12 @@ class Options(BaseModel):
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in type(self).model_fields}
+
+    @classmethod
+    def earlier_values(cls) -> dict[str, Any]:
+        """What each `Added` option is in a run that was saved without it."""
+        fields = cls.model_fields.items()
+        return {name: mark.before for name, field in fields for mark in field.metadata if isinstance(mark, Added)}
 
     @classmethod
     def from_table(cls, table: dict[str, Any], prefix: str = "") -> Self:

@@ -10,7 +10,7 @@ from alignrl import Batch, CheckFailed, Need, NotApplicable, Setup, Subject
 from alignrl_checks.episodes import END, LISTABLE, POLICY, SMALL_MDP, every_episode, every_group, mdp_episodes
 from alignrl_checks.hosts import GROUP_SIZE, hosted
 from alignrl_checks.probes import AdvantageProbe, ObjectiveProbe, as_declared
-from alignrl_policy_gradient import discounted_sums, predict_values
+from alignrl_policy_gradient import LinearValue, discounted_sums, predict_values, value_features
 from alignrl_tabular import advantages, occupancy
 
 ROUNDING = 1e-4
@@ -87,10 +87,17 @@ def _fit(run: Setup, batch: Batch, weights: Tensor) -> Tensor:
     assert run.value is not None
     with torch.no_grad():
         scores = run.task.score(batch, {Need.HIDDEN}) if run.value.reads == Need.HIDDEN else None
-    optimizer = torch.optim.Rprop([weight for weight in run.value.module.parameters() if weight.requires_grad], lr=1e-3)
+    trained = [weight for weight in run.value.module.parameters() if weight.requires_grad]
+    linear = run.value if isinstance(run.value, LinearValue) and run.value.solves else None
+    optimizer = torch.optim.Rprop([{"params": trained}], lr=1e-3)
     for _ in range(FIT_STEPS):
+        if linear is not None:
+            with torch.no_grad():
+                linear.solve([(linear.states(value_features(run, batch, scores)), batch.targets, weights)])
         predicted = batch.masked(predict_values(run, batch, scores))
         loss = (batch.masked(run.value.loss(predicted, batch.replace(values=predicted.detach()))) * weights).sum()
+        if not loss.requires_grad and linear is not None:
+            continue
         if not loss.requires_grad:
             raise CheckFailed("No gradient reaches the network's parameters.")
         optimizer.zero_grad()

@@ -12,7 +12,7 @@ from torch import Tensor
 from alignrl import Advantage, Batch, CheckFailed, Component, Current, Need, Objective, Scores, Setup, Subject, Value
 from alignrl_checks.episodes import LISTABLE, every_episode
 from alignrl_checks.hosts import hosted
-from alignrl_policy_gradient import check_shape, predict_values, with_diagnostics
+from alignrl_policy_gradient import LinearValue, check_shape, predict_values, value_features, with_diagnostics
 
 LENGTHS = [5, 1, 3, 6, 2, 6, 4, 3, 5]
 # Groups of unequal size, whose rows are not neighbours. One has lost all but a single sample.
@@ -184,8 +184,10 @@ class ValueProbe(Probe):
         with torch.no_grad():  # a last layer that starts at zero would hide every fault
             for weight in component.module.parameters():
                 weight.add_(0.1 * torch.randn_like(weight))
+            batch = every_episode(run).batch
+            if isinstance(component, LinearValue) and component.solves:
+                component.solve([(component.states(value_features(run, batch, None)), batch.scores, batch.mask)])
         super().__init__(run, component)
-        batch = every_episode(run).batch
         self.batch = batch.replace(targets=batch.scores)
 
     def results(self, batch: Batch, given: Batch) -> Results:

@@ -6,11 +6,14 @@ from .advantages import discounted_sums as discounted_sums
 from .advantages import td_errors as td_errors
 from .averaging import whiten as whiten
 from .averaging import with_diagnostics as with_diagnostics
+from .critic import predict_values as predict_values
+from .critic import value_features as value_features
 from .groups import GroupRelative as GroupRelative
 from .groups import LeaveOneOut as LeaveOneOut
 from .groups import episode_returns as episode_returns
 from .groups import group_centred as group_centred
 from .groups import group_sums as group_sums
+from .linear_value import LinearValue as LinearValue
 from .loop import PolicyGradient as PolicyGradient
 from .objectives import CISPO as CISPO
 from .objectives import GSPO as GSPO
@@ -20,7 +23,7 @@ from .presets import GRPO as GRPO
 from .presets import PPO as PPO
 from .presets import RLOO as RLOO
 from .presets import TRPO as TRPO
-from .scoring import predict_values as predict_values
+from .ridge import Ridge as Ridge
 from .trpo import TrustRegion as TrustRegion
 from .trpo import conjugate_gradient as conjugate_gradient
 from .update import check_shape as check_shape

@@ -1,12 +1,16 @@
 """Telling the user, once and in plain words, when a run is not doing what they meant."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import fmean, pvariance
 
 import torch
 
 from alignrl import Batch, Metrics, Objective, Setup
 from alignrl_policy_gradient.groups import group_centred, group_sums
+from alignrl_policy_gradient.linear_value import LinearValue
 from alignrl_policy_gradient.options import LoopOptions
 
 CLIP_OPTIONS = ("clip", "clip_low", "clip_high", "dual_clip")
@@ -14,7 +18,11 @@ PATIENCE = 10
 """How many iterations in a row make a state worth a message."""
 RUNAWAY_NATS = 10.0
 RUNAWAY_NATS_PER_STEP = 2.0
-FEW_FINISH, MANY_FINISH = 0.05, 0.75
+MOST, MANY_FINISH = 0.5, 0.75
+FALL_ERRORS, FALL_SHARE = 4.0, 0.2
+"""A fall is clear at this many standard errors, and matters at this share of the way from the start to the peak."""
+COLLAPSED_SHARE = 0.05
+USELESS_BELOW, VALUE_PATIENCE = 0.02, 20
 
 
 def idle_options(run: Setup, options: LoopOptions) -> Iterator[str]:
@@ -39,8 +47,12 @@ class Adviser:
     def __init__(self, run: Setup, options: LoopOptions) -> None:
         self.run, self.options = run, options
         self.lowest, self.highest = math.inf, -math.inf
-        self.equal_streak = self.unfinished_streak = 0
+        self.equal_streak = self.unfinished_streak = self.collapsed_streak = 0
         self.most_finished = 0.0
+        self.rewards: deque[float] = deque(maxlen=PATIENCE)
+        self.first_reward, self.first_entropy = math.nan, math.nan
+        self.peak, self.peak_noise, self.peak_iteration = -math.inf, 0.0, 0
+        self.explained: list[float] = []
         if idle := list(idle_options(run, options)):
             run.say(
                 f"{' and '.join(idle)} cannot act: with one update per batch, nothing has moved yet when the loss is "
@@ -48,33 +60,98 @@ class Adviser:
                 once="idle clip",
             )
 
-    def watch(self, iteration: int, batch: Batch, metrics: Metrics) -> None:
+    def watch(self, iteration: int, batch: Batch, metrics: Metrics, task_warnings: Sequence[str]) -> None:
         """Every process calls this."""
-        if self.options.group_size > 1 or metrics["kl"] is not None:
-            scores = batch.masked(batch.scores).sum(1)
-            compared = group_sums(torch.ones_like(batch.group), batch.group) > 1
-            differ = group_centred(scores, batch.group) != 0
-            mine = (min(scores.tolist(), default=math.inf), max(scores.tolist(), default=-math.inf))
-            lows, highs, any_compared, any_differ = zip(
-                *self.run.processes.gather((*mine, bool(compared.any()), bool(differ.any()))), strict=True
-            )
-            self.lowest, self.highest = min(self.lowest, *lows), max(self.highest, *highs)
-            self._watch_groups(iteration, all_equal=any(any_compared) and not any(any_differ))
+        low, high, no_signal = self._scores(batch)
+        self.lowest, self.highest = min(self.lowest, low), max(self.highest, high)
+        self.equal_streak = self.equal_streak + 1 if no_signal else 0
+        # Late in a good run, a batch of nothing but successes is common.
+        stuck = self.equal_streak >= (1 if iteration == 1 else PATIENCE)
+        if metrics.get("finished") is not None:  # first, since it may be the cause of the rest
+            self._watch_endings(iteration, metrics["finished"], explains=iteration == 1 and stuck)
+        for warning in task_warnings:
+            self.run.say(warning, once=warning)
+        if stuck:
+            self._say_no_signal()
         if metrics["kl"] is not None:
             self._watch_kl(metrics["kl"], metrics["length"], metrics["kl_coef"])
-        if metrics.get("finished") is not None:
-            self._watch_endings(metrics["finished"])
+        if metrics["reward"] is not None and metrics.get("episodes", 1):
+            self._watch_reward(iteration, metrics["reward"])
+        # A continuous action's entropy has no zero, and that of a finite MDP's best policy is zero.
+        if metrics["entropy"] is not None and not self.run.task.independent_steps:
+            self._watch_entropy(metrics["entropy"], metrics["reward"])
+        if metrics["explained_variance"] is not None and not no_signal:
+            self._watch_value(metrics["explained_variance"])
 
-    def _watch_groups(self, iteration: int, *, all_equal: bool) -> None:
-        self.equal_streak = self.equal_streak + 1 if all_equal else 0
-        # Late in a good run, a batch of nothing but successes is common.
-        if self.equal_streak >= (1 if iteration == 1 else PATIENCE):
+    def _scores(self, batch: Batch) -> tuple[float, float, bool]:
+        """The lowest and highest score of a row, and whether the rows that are compared all scored the same."""
+        scores = batch.masked(batch.scores).sum(1)
+        compared = differ = False
+        if self.options.group_size > 1:
+            compared = bool((group_sums(torch.ones_like(batch.group), batch.group) > 1).any())
+            differ = bool(group_centred(scores, batch.group).any())
+        shares = self.run.processes.gather((scores.tolist(), compared, differ))
+        everyone = [score for share in shares for score in share[0]]
+        low, high = min(everyone, default=math.inf), max(everyone, default=-math.inf)
+        if self.options.group_size > 1:
+            return low, high, any(share[1] for share in shares) and not any(share[2] for share in shares)
+        # Fragments of episodes may well sum to the same and still teach something.
+        return low, high, low == high and len(everyone) > 1 and not self.run.task.independent_steps
+
+    def _say_no_signal(self) -> None:
+        where, more = ("every group", "group_size") if self.options.group_size > 1 else ("the batch", "batch_size")
+        self.run.say(
+            f"Within {where} the rewards are equal, so comparing its samples teaches nothing. The task is "
+            "solved, or too hard, or the reward is constant. Try a reward with partial credit, a larger "
+            f"algorithm.{more} or a higher temperature.",
+            once="equal rewards",
+        )
+
+    def _watch_reward(self, iteration: int, reward: float) -> None:
+        """Compare the mean of the last iterations with the best such mean."""
+        self.rewards.append(reward)
+        if len(self.rewards) == 1:
+            self.first_reward = reward
+        if len(self.rewards) < PATIENCE:
+            return
+        # The noise is taken from successive differences, which a trend hardly changes.
+        mean, noise = fmean(self.rewards), pvariance([b - a for a, b in pairwise(self.rewards)]) / (2 * PATIENCE)
+        if mean > self.peak:
+            self.peak, self.peak_noise, self.peak_iteration = mean, noise, iteration
+        least = max(FALL_ERRORS * math.sqrt(noise + self.peak_noise), FALL_SHARE * abs(self.peak - self.first_reward))
+        if self.peak - mean > least:
             self.run.say(
-                "Within every group the rewards are equal, so comparing its samples teaches nothing. The task is "
-                "solved, or too hard, or the reward is constant. Try a reward with partial credit, a larger "
-                "algorithm.group_size or a higher temperature.",
-                once="equal groups",
+                f"The reward has fallen from its peak: its mean over {PATIENCE} iterations was {self.peak:.4g} at "
+                f"iteration {self.peak_iteration}, and is now {mean:.4g}. Lower algorithm.learning_rate, or raise "
+                "algorithm.batch_size.",
+                once="reward fell",
             )
+
+    def _watch_entropy(self, entropy: float, reward: float) -> None:
+        if math.isnan(self.first_entropy):
+            self.first_entropy = entropy
+        # A policy that is sure of the best answer that it has seen has only solved the task.
+        solved = self.highest - reward < COLLAPSED_SHARE * (self.highest - self.lowest)
+        collapsed = entropy < COLLAPSED_SHARE * self.first_entropy
+        self.collapsed_streak = self.collapsed_streak + 1 if collapsed and not solved else 0
+        if self.collapsed_streak >= PATIENCE:
+            self.run.say(
+                f"The policy's entropy has collapsed from {self.first_entropy:.2g} to {entropy:.2g} nats per step, so "
+                "it has almost stopped exploring. Set algorithm.entropy_coef, or lower algorithm.learning_rate.",
+                once="entropy collapsed",
+            )
+
+    def _watch_value(self, explained: float) -> None:
+        if len(self.explained) == VALUE_PATIENCE:
+            return
+        self.explained.append(explained)
+        if len(self.explained) == VALUE_PATIENCE and (mean := fmean(self.explained[-PATIENCE:])) < USELESS_BELOW:
+            remedy = "A method that compares samples of one prompt needs no value: try algorithm.name=rloo."
+            if not self.options.value_coef:
+                remedy = "It does not learn, since algorithm.value_coef is 0."
+            elif not (isinstance(self.run.value, LinearValue) and self.run.value.solves):
+                remedy = "Raise value.learning_rate."
+            self.run.say(f"The value is of no use so far: its explained variance is {mean:.2f}. {remedy}")
 
     def _watch_kl(self, kl: float, length: float | None, beta: float) -> None:
         # A policy that pays more for its KL than any reward could return is worse than the one it started from.
@@ -83,22 +160,22 @@ class Adviser:
             self.run.say(
                 f"The KL to the starting policy is running away: {kl:.0f} nats per episode. Look at what the policy "
                 "does, since it may be exploiting the reward. Lower algorithm.learning_rate, raise "
-                "algorithm.kl_coef or set algorithm.kl_target.",
+                f"algorithm.{'kl_relative' if self.options.kl_coef is None else 'kl_coef'} or set algorithm.kl_target.",
                 once="runaway kl",
             )
 
-    def _watch_endings(self, finished: float) -> None:
+    def _watch_endings(self, iteration: int, finished: float, *, explains: bool) -> None:
         self.most_finished = max(self.most_finished, finished)
-        self.unfinished_streak = self.unfinished_streak + 1 if finished <= FEW_FINISH else 0
+        self.unfinished_streak = self.unfinished_streak + 1 if finished < MOST else 0
         # A base model that continues plain text has no reason to stop.
         should_end = (
             getattr(self.run.task, "uses_chat", False)
             or self.options.unfinished_penalty > 0
             or self.most_finished >= MANY_FINISH
         )
-        if should_end and self.unfinished_streak >= min(PATIENCE, self.run.settings.iterations):
+        if (should_end or explains) and self.unfinished_streak >= (1 if iteration == 1 else PATIENCE):
             self.run.say(
-                f"Almost no completion finishes: {1 - finished:.0%} hit the length cap, so the reward judges text "
+                f"Most completions do not finish: {1 - finished:.0%} hit the length cap, so the reward judges text "
                 "that was cut off. Raise task.max_new_tokens, or algorithm.unfinished_penalty to teach it to stop.",
                 once="unfinished",
             )

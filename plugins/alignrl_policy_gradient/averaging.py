@@ -11,13 +11,25 @@ from alignrl import Batch, Diagnostics, Processes
 Aggregation = Literal["token-mean", "sequence-mean", "fixed-length"]
 
 
+def moments(values: Tensor, mask: Tensor, processes: Processes) -> tuple[float, float]:
+    """The mean and the variance over the real steps of all processes."""
+    real = values[mask].double()
+    total, count = processes.sum(torch.stack([real.sum(), mask.sum()])).tolist()
+    mean = total / max(count, 1)
+    return mean, float(processes.sum((real - mean).square().sum())) / max(count, 1)
+
+
 def whiten(values: Tensor, mask: Tensor, processes: Processes) -> Tensor:
     """Zero mean and unit variance over the real steps of all processes. Equal values give exactly zero."""
-    wide = torch.where(mask, values, 0).double()
-    total, count = processes.sum(torch.stack([wide.sum(), mask.sum()]))
-    centred = torch.where(mask, wide - total / count.clamp(min=1), 0)
-    variance = processes.sum(centred.square().sum()) / count.clamp(min=1)
-    return centred.div(variance.sqrt() + 1e-8).to(values.dtype)
+    mean, variance = moments(values, mask, processes)
+    return torch.where(mask, (values.double() - mean) / (variance**0.5 or 1), 0).to(values.dtype)
+
+
+def explained_variance(batch: Batch, processes: Processes) -> float | None:
+    """1 - Var(target - value) / Var(target): 1 for a perfect value, and 0 for a constant one."""
+    _, left = moments(batch.targets - batch.values, batch.mask, processes)
+    _, total = moments(batch.targets, batch.mask, processes)
+    return 1 - left / total if total else None
 
 
 def loss_weights(mask: Tensor, aggregation: Aggregation, horizon: int) -> tuple[Tensor, Tensor]:

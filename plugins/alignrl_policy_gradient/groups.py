@@ -76,6 +76,9 @@ class GroupRelative(Advantage):
     def estimate(self, batch: Batch) -> Tensor:
         advantages = group_centred(episode_returns(batch), batch.group)
         if not self.dr_grpo:
+            # No term is added to the deviation, since any such term is large beside some reward.
+            largest = _over_group(advantages.abs(), batch.group, "amax")
+            advantages = advantages / torch.where(largest > 0, largest, 1)  # so that no square leaves fp32's range
             variance = group_sums(advantages.square(), batch.group) / _others(batch)
-            advantages = advantages / (variance.sqrt() + 1e-6)
+            advantages = advantages / torch.where(largest > 0, variance.sqrt(), 1)
         return advantages[:, None].expand_as(batch.mask)

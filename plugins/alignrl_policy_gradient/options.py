@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from alignrl import OptimizerOptions
+from alignrl import Added, OptimizerOptions
 from alignrl_policy_gradient.averaging import Aggregation
 
 
@@ -21,8 +21,11 @@ class LoopOptions(OptimizerOptions):
     """Give the batch's advantages zero mean and unit variance."""
     aggregation: Aggregation = "token-mean"
     """Average the loss over all steps, within each row and then over rows, or over rows at the longest length."""
-    kl_coef: NonNegativeFloat = 0.0
-    """β: the price of a nat of KL to the starting policy. At 0, training never runs the reference."""
+    kl_coef: NonNegativeFloat | None = 0.0
+    """β: the price of a nat of KL to the starting policy, in the reward's units. At 0, training never runs the
+    reference. When unset, as it is on text, `kl_relative` sets the price."""
+    kl_relative: NonNegativeFloat = 0.05
+    """β as a share of the reward's standard deviation in the first batches. It applies when `kl_coef` is unset."""
     kl_in: Literal["reward", "loss"] = "reward"
     """Where the KL is charged. Only in the reward does it lead to the KL-regularised optimum."""
     kl_target: PositiveFloat | None = None
@@ -34,6 +37,13 @@ class LoopOptions(OptimizerOptions):
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     value_coef: NonNegativeFloat = 0.5
-    """The weight of the value's loss."""
+    """The weight of the value's loss. At 0 the value does not learn."""
+    value_trains_policy: Annotated[bool, Added(before=True)] = False
+    """Let the loss of a value that reads the policy's hidden states also move the policy."""
+    normalize_values: Annotated[bool, Added(before=False)] = True
+    """Fit the value to targets of zero mean and unit variance. Its predictions stay in the reward's units."""
+    normalize_loss: Annotated[bool, Added(before=False)] = False
+    """Divide the policy's whole loss by the standard deviation of the first advantages, unless they are whitened.
+    Gradient clipping and Adam then act alike at any scale of reward, and the optimum is the same."""
     unfinished_penalty: NonNegativeFloat = 0.0
     """Taken from the reward of a completion that hits the length cap."""

@@ -6,20 +6,18 @@ import torch
 from torch import Tensor
 
 from alignrl import Batch, Need, Scores, Setup
+from alignrl_policy_gradient.critic import Critic
 from alignrl_policy_gradient.splitting import Part
-
-
-def predict_values(run: Setup, batch: Batch, scores: Scores | None) -> Tensor:
-    """`[N, T]` from the critic. `scores` is needed only if it reads the policy's hidden states."""
-    assert run.value is not None
-    if run.value.reads != Need.HIDDEN:
-        return run.value.predict(run.task.features(batch, run.value.reads))
-    return run.value.predict((scores or run.task.score(batch, {Need.HIDDEN})).hidden)
 
 
 @torch.no_grad()
 def annotate(
-    batch: Batch, parts: list[Part], run: Setup, needs: Set[str], first_needs: Set[str] | None = None
+    batch: Batch,
+    parts: list[Part],
+    run: Setup,
+    critic: Critic | None,
+    needs: Set[str],
+    first_needs: Set[str] | None = None,
 ) -> Scores | None:
     """Fill in `logprobs`, and whichever of the entropy, the reference and the values are needed.
 
@@ -40,8 +38,8 @@ def annotate(
         else:
             scores = run.task.score(part.batch, needs)
         found |= {"logprobs": scores.logprobs, "entropy": scores.entropy}
-        if Need.CRITIC in needs:
-            found["values"] = predict_values(run, part.batch, scores)
+        if critic is not None:
+            found["values"] = critic.assess(part, scores)
         for name in names if part.counts else ():
             result = found[name]
             assert result is not None, f"the task '{run.task.name}' returned no {name}"
@@ -49,8 +47,8 @@ def annotate(
     vars(batch).update(fields)
     if Need.REFERENCE in needs:
         batch.kl = batch.logprobs - batch.ref_logprobs
-    if Need.CRITIC in needs:
+    if critic is not None:
         batch.bootstrap = batch.scores.new_zeros(len(batch))
         if not batch.terminated.all():
-            batch.bootstrap = torch.where(batch.terminated, 0, predict_values(run, batch.final_states(), None)[:, 0])
+            batch.bootstrap = torch.where(batch.terminated, 0, critic.predict(batch.final_states(), None)[:, 0])
     return kept

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from alignrl import Batch, Current, Need, Optimizer, Scores, Setup, UserError
 from alignrl_policy_gradient.averaging import Means, with_diagnostics
+from alignrl_policy_gradient.critic import Critic
 from alignrl_policy_gradient.kl import kl_loss, step_kl
 from alignrl_policy_gradient.options import LoopOptions
-from alignrl_policy_gradient.scoring import predict_values
 from alignrl_policy_gradient.splitting import Part, deal_parts
 
 
@@ -19,13 +19,23 @@ class Update:
     """The loop's `alignrl.Step`. Each part's batch carries the `loss_weight` and `loss_share` of its steps."""
 
     def __init__(
-        self, run: Setup, options: LoopOptions, optimizer: Optimizer, parts: list[Part], means: Means, kl_coef: float
+        self,
+        run: Setup,
+        options: LoopOptions,
+        optimizer: Optimizer,
+        critic: Critic | None,
+        parts: list[Part],
+        means: Means,
+        kl_coef: float,
+        loss_unit: float,
     ) -> None:
         assert run.objective is not None
         self.run, self.objective, self.options = run, run.objective, options
         self.optimizer, self.parts, self.means = optimizer, parts, means
         self.parameters = optimizer.groups[0]
         self.kl_coef = kl_coef if options.kl_in == "loss" else 0.0
+        self.loss_unit = loss_unit
+        self.critic = critic if critic is not None and critic.descends else None
         self.stopped = False
         """Whether the policy had already moved past `stop_kl`, so that no step was taken."""
         self.skipped = False
@@ -69,19 +79,20 @@ class Update:
             losses = losses - self.options.entropy_coef * policy.entropy
         if record and part.counts:
             self.means.add(figures, batch)
-        return (batch.masked(losses) * weight).sum(), moved.sum() if part.counts else moved.new_zeros(())
+        loss = (batch.masked(losses) * weight).sum() / self.loss_unit
+        return loss, moved.sum() if part.counts else moved.new_zeros(())
 
     def _value_loss(self, part: Part, weight: Tensor, scores: Scores | None) -> Tensor:
-        assert self.run.value is not None
+        assert self.critic is not None
         batch = part.batch
-        losses = self.run.value.loss(batch.masked(predict_values(self.run, batch, scores)), batch)
+        losses = self.critic.value.loss(batch.masked(self.critic.predict(batch, scores)), batch)
         if part.counts:
             self.means.add({"value_loss": losses}, batch)
-        return self.options.value_coef * (batch.masked(losses) * weight).sum()
+        return self.critic.loss_factor * (batch.masked(losses) * weight).sum()
 
     def backward(self) -> tuple[float, float]:
         """Leave this process's gradients on the parameters. Returns the loss and the mean KL from the old policy."""
-        value = self.run.value
+        value = self.critic and self.critic.value
         shares_pass = value is not None and value.reads == Need.HIDDEN
         # A model of whole sequences is large, so a separate critic waits until the policy's activations are freed.
         in_turn = value is not None and not shares_pass and not self.run.task.independent_steps
@@ -110,10 +121,12 @@ class Update:
             self.means.add({"grad_norm": norm})
 
     def fit_value(self, epochs: int = 1, minibatches: int = 1) -> None:
-        if self.run.value is None or self.skipped or not epochs:
+        if self.critic is None or self.skipped or not epochs:
             return
         hidden: list[Tensor | None] = [None] * len(self.parts)
-        if self.run.value.reads == Need.HIDDEN:
+        if self.critic.value.reads == Need.HIDDEN:
+            if not self.optimizer.groups[1]:
+                return
             with torch.no_grad():  # the policy stays where the objective put it, so one pass serves every epoch
                 hidden = [self.run.task.score(part.batch, {Need.HIDDEN}).hidden for part in self.parts]
         for epoch in range(epochs):
@@ -156,7 +169,7 @@ class Update:
             self.skipped = True
             self.optimizer.step(math.nan)
             return gradient.zero_()
-        if self.run.value is None:  # no optimizer step may follow to end a run of bad ones
+        if self.critic is None:  # no optimizer step may follow to end a run of bad ones
             self.optimizer.bad_steps = 0
         self.means.add({"grad_norm": norm})
         return gradient

@@ -68,7 +68,7 @@ class MDPTask(EnvTask):
             # A table wants far larger steps than the networks that such algorithms have their defaults for.
             rate = None if "learning_rate" in algorithm.model_fields_set else 0.05
             return {"value": {"name": "table", "learning_rate": rate}}
-        loop = {"batch_size": 512, "epochs": 4, "learning_rate": 0.05}
+        loop = {"batch_size": 512, "epochs": 4, "learning_rate": 0.05, "normalize_values": False}
         return {"iterations": 100, "value": {"name": "table", "learning_rate": 0.2}, "algorithm": loop}
 
     def setup(self, run: Setup) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModel, AutoModelForCausalLM
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from alignrl import Need, Setup, UserError, digest
 from alignrl_text.adapters import add_lora, merge_lora, recompute_blocks, trained_weights, whole_weights, without_lora
@@ -89,7 +89,7 @@ class Models:
         find_shortcuts(network, *self.lengths)
         if self.options.lora:
             add_lora(network.model, self.options)
-            network.shortcuts.linear_head &= type(network.head) is torch.nn.Linear
+            network.shortcuts.linear_head &= type(network.head) is nn.Linear
         if self.options.gradient_checkpointing:
             recompute_blocks(network.model)
         self._place(network)
@@ -143,13 +143,17 @@ class Models:
         """Hashing the weights is far quicker than two passes, and spares loading the reference."""
         return not self.options.lora and digest(self.policy.parameters()) == self.start_digest
 
-    def trunk(self, source: Any, key: str) -> Network:
-        """A trainable causal model with no output layer. Without a source, the starting policy's."""
+    def trunk(self, source: Any, key: str) -> tuple[Network, nn.Linear | None]:
+        """A trainable causal model with no output layer, and its head if it is a reward model.
+
+        Without a source, it is the starting policy's.
+        """
         trust = self.options.trust_remote_code
         if source is None:
             model = self._load(self.options.model)
         else:
-            context = context_length(load_config(source, key, trust_remote_code=trust))
+            config = load_config(source, key, trust_remote_code=trust)
+            context = context_length(config)
             if sum(self.lengths) > context:
                 raise UserError(f"{key} reads {context} tokens, and this run needs {sum(self.lengths)}.")
             if isinstance(source, str):
@@ -158,10 +162,12 @@ class Models:
                     raise UserError(
                         f"{key} '{source}' has another tokenizer than task.model, whose tokens it must read."
                     )
-            model = self._load(source, AutoModel, key)
+            scores = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+            model = self._load(source, AutoModelForSequenceClassification if scores else AutoModel, key)
         network = Network(model.base_model, self.run.device, torch.float32)
         self._prepare_for_training(network, source, key)
-        return network
+        head = getattr(model, "score", None)
+        return network, head if isinstance(head, nn.Linear) and head.out_features == 1 else None
 
     def export(self, folder: Path) -> None:
         """Write the policy as an ordinary Hugging Face folder, with any adapter merged in."""

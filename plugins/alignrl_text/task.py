@@ -51,7 +51,7 @@ class TextTask(TextOptions, Task):
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         if Need.ROLLOUTS not in chosen["algorithm"].needs:
             return {}
-        algorithm = {"learning_rate": 2e-4 if self.lora else 2e-5, "kl_coef": 0.02}
+        algorithm = {"learning_rate": 2e-4 if self.lora else 2e-5, "kl_coef": None, "normalize_loss": True}
         return {"algorithm": algorithm, "advantage": {"lam": 1.0}, "value": "head"}
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
@@ -173,15 +173,16 @@ class TextTask(TextOptions, Task):
             for row, done in enumerate(scored[:LOGGED_SAMPLES])
         }
         metrics = self._figures(self._gathered([_shown(done) for done in completions]))
+        warnings = []
         if metrics["unscored"] == batch_size:
-            self.run.say("No completion in this batch got a score, so there is nothing to learn from.", once="unscored")
+            warnings.append("No completion in this batch got a score, so there is nothing to learn from.")
         has_function = any(isinstance(reward, PythonReward) for reward in self.run.rewards)
         if iteration == 1 and has_function and _ignores_messages(scored):
-            self.run.say(
-                "The completions differ, and all got the same reward. These rows are conversations, so a reward "
-                'function gets each completion as a list of messages. Its text is completion[0]["content"].'
+            warnings.append(
+                "The completions differ, and all got the same reward. If the reward function was written for strings: "
+                'these rows are conversations, so it gets a list of messages, whose text is completion[0]["content"].'
             )
-        return Rollout(batch, metrics, samples)
+        return Rollout(batch, metrics, samples, warnings)
 
     def _gathered(self, samples: list[Metrics]) -> list[Metrics]:
         return [sample for share in self.run.processes.gather(samples) for sample in share]

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
-from alignrl import Location, Need, Setup, Value
+from alignrl import Location, Need, Setup
+from alignrl_policy_gradient import LinearValue, Ridge
 from alignrl_text.sequences import Sequences
 from alignrl_text.task import TextTask
 
@@ -12,49 +14,75 @@ if TYPE_CHECKING:
     from alignrl_text.network import Network
 
 
-class Readout(nn.Linear):
-    """A linear layer on states scaled to unit variance, starting at zero so that it adds no noise at first.
+LATEST_STATE = 0.5
+"""The weight of a token's own state, beside the mean of all the completion's states so far."""
 
-    The scaling keeps one learning rate right for all models: GPT-2's states have entries in the hundreds.
-    """
+
+def _unit_variance(states: Tensor) -> Tensor:
+    """This makes all models alike: GPT-2's states have entries in the hundreds."""
+    return nn.functional.rms_norm(states, states.shape[-1:], eps=1e-6)
+
+
+class Readout(nn.Linear):
+    """A linear layer for gradient descent, which starts at zero so that it adds no noise at first."""
 
     def reset_parameters(self) -> None:
         for weight in self.parameters():
             nn.init.zeros_(weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(nn.functional.rms_norm(input, input.shape[-1:], eps=1e-6))
+        return super().forward(_unit_variance(input))
 
 
-class ValueHead(Value):
-    """A linear head on the policy's last hidden state. It shares the policy's pass, so it costs almost nothing."""
+class _TextValue(LinearValue):
+    def last_layer(self, width: int, outputs: int) -> nn.Module:
+        return Ridge(width) if self.solves else Readout(width, outputs)
+
+    def regressors(self, states: Tensor) -> Tensor:
+        """One state mostly describes the next token. The mean so far remembers the prompt and what has been said."""
+        states = _unit_variance(states)
+        counts = torch.arange(1, states.shape[1] + 1, device=states.device)
+        return states.cumsum(1) / counts[:, None] + LATEST_STATE * states
+
+
+class ValueHead(_TextValue):
+    """A linear head on the policy's last hidden states. It shares the policy's pass, so it costs almost nothing."""
 
     name = "head"
     reads = Need.HIDDEN
 
     def network(self, run: Setup, outputs: int) -> nn.Module:
-        return Readout(run.task.feature_size(self.reads), outputs)
+        return self.last_layer(run.task.feature_size(self.reads), outputs)
 
 
 class _Critic(nn.Module):
-    def __init__(self, trunk: "Network", outputs: int) -> None:
+    def __init__(self, trunk: "Network", readout: nn.Module, own_head: nn.Linear | None) -> None:
         super().__init__()
-        self.trunk, self.readout = trunk, Readout(trunk.width, outputs)
+        self.trunk, self.readout, self.own_head = trunk, readout, own_head
 
     def forward(self, sequences: Sequences) -> Tensor:
         values: Tensor = self.readout(self.trunk.hidden_states(sequences))
         return values
 
 
-class Critic(Value):
+class Critic(_TextValue):
     """A second transformer with a linear head, trained apart from the policy."""
 
     name = "critic"
     reads = Need.TOKENS
 
     model: Location = None
-    """A causal model with the policy's tokenizer to start from, such as a reward model. When unset, the policy."""
+    """A causal model with the policy's tokenizer to start from. When unset, the policy. A reward model keeps its
+    head, which least squares then corrects."""
 
     def network(self, run: Setup, outputs: int) -> nn.Module:
         assert isinstance(run.task, TextTask)
-        return _Critic(run.task.models.trunk(self.model, "value.model"), outputs)
+        self.trunk, head = run.task.models.trunk(self.model, "value.model")
+        self.own_head = head if self.solves else None
+        return _Critic(self.trunk, self.last_layer(self.trunk.width, outputs), self.own_head)
+
+    def states(self, features: Sequences) -> Tensor:
+        return self.trunk.hidden_states(features)
+
+    def prior(self, states: Tensor) -> Tensor | float:
+        return 0.0 if self.own_head is None else self.own_head(states)[..., 0]

@@ -84,15 +84,17 @@ class ToyTask(TextTask):
         if self.rewards.isnan().any():
             return sampled
         now, start = self.current_logprobs(), self.start_logprobs
+        exact = {"reward": expected(now, self.rewards), "kl": expected(now, now - start)}
+        exact_on = {"evaluated_on": "every possible completion"}
         beta = self.run.algorithm.options().get("kl_coef", 0.0)
+        if beta is None:  # the price of the KL depends on the samples, so there is no one optimum
+            return sampled | exact | exact_on
         best = optimal_logprobs(start, self.rewards, beta)
         first, reached, optimum = (objective(policy, start, self.rewards, beta) for policy in (start, now, best))
-        return sampled | {
-            "reward": expected(now, self.rewards),
-            "kl": expected(now, now - start),
+        against_optimum = {
             "objective": reached,
             "optimal_objective": optimum,
             "optimal_reward": expected(best, self.rewards),
             "optimality": (reached - first) / (optimum - first) if optimum - first > 1e-5 else None,
-            "evaluated_on": "every possible completion",
         }
+        return sampled | exact | against_optimum | exact_on

@@ -4,7 +4,7 @@ import alignrl
 from tests.bandit import Bandit
 from tests.text import tiny
 
-WARNINGS = ("rewards are equal", "running away", "Almost no completion finishes", "cannot act")
+WARNINGS = ("rewards are equal", "running away", "Most completions do not finish", "cannot act")
 
 
 def warnings_of(tables):
@@ -59,7 +59,7 @@ def test_a_kl_that_costs_more_than_any_reward_pays_is_pointed_out():
 
 
 def test_unfinished_text_is_pointed_out_only_where_it_should_end():
-    expected = ["Almost no completion finishes"]
+    expected = ["Most completions do not finish"]
     chat = {"tokenizer": tiny.tokenizer(template=tiny.TEMPLATE)}
     assert warnings_of(tiny.tables(never_ends(), task=chat)) == expected
     assert warnings_of(tiny.tables(never_ends(), algorithm={"unfinished_penalty": 1})) == expected
@@ -73,7 +73,7 @@ def test_a_policy_that_learns_never_to_stop_is_pointed_out():
 
     loop = {"batch_size": 32, "learning_rate": 0.1, "kl_coef": 0}
     tables = tiny.tables(tiny.with_logits([3.0] + [0.0] * 31), reward=long, algorithm=loop, iterations=25)
-    assert warnings_of(tables) == ["Almost no completion finishes"]
+    assert warnings_of(tables) == ["Most completions do not finish"]
 
 
 @pytest.mark.parametrize(

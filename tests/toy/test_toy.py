@@ -64,7 +64,7 @@ def test_no_policy_beats_the_optimum(beta):
 def test_ppo_reaches_the_optimum(seed, cli, tmp_path):
     status, output, _ = cli("train", "toy", f"seed={seed}", "--out", tmp_path / "run")
     assert status == 0 and 0.95 <= alignrl.load(tmp_path / "run").summary["optimality"] <= 1
-    assert not any(words in output for words in ("running away", "cannot act", "Almost no", "rewards are equal"))
+    assert not any(words in output for words in ("running away", "cannot act", "do not finish", "rewards are equal"))
 
 
 @pytest.mark.parametrize("algorithm", ["trpo", pytest.param("rloo", marks=pytest.mark.slow)])
