@@ -67,6 +67,8 @@ class Optimizer:
         }
         self._calls: dict[int, tuple[list[int], list[tuple[Any, ...]]]] = {}
         self.bad_steps = 0
+        self.batch_weight = 1.0
+        """The first group's gradient is multiplied by this after it is clipped."""
 
     def schedule(self, iteration: int, iterations: int) -> float:
         """Set the learning rates for an iteration, counted from 1, and return the first group's."""
@@ -97,6 +99,8 @@ class Optimizer:
         with torch.no_grad():
             for index, norm in enumerate(norms):
                 excess = norm / limit if limit is not None and norm > limit else None
+                if index == 0 and self.batch_weight != 1:
+                    excess = (excess or 1) / self.batch_weight
                 self._adamw(index, weights[index], gradients[index], excess)
         self.clear()
         self.bad_steps = 0

@@ -23,7 +23,8 @@ def discounted_sums(terms: Tensor, discount: float) -> Tensor:
 
 def td_errors(batch: Batch) -> Tensor:
     """`[N, T]`: δ = r + γ V(s') - V(s)."""
-    return batch.masked(torch.add(batch.rewards, batch.next_values, alpha=batch.gamma) - batch.values)
+    # The values cancel first, so that large ones do not round a small reward away.
+    return batch.masked(batch.rewards - torch.sub(batch.values, batch.next_values, alpha=batch.gamma))
 
 
 class GAE(Advantage):

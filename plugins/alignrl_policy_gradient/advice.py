@@ -150,7 +150,7 @@ class Adviser:
             if not self.options.value_coef:
                 remedy = "It does not learn, since algorithm.value_coef is 0."
             elif not (isinstance(self.run.value, LinearValue) and self.run.value.solves):
-                remedy = "Raise value.learning_rate."
+                remedy = f"Raise value.learning_rate. {remedy}"
             self.run.say(f"The value is of no use so far: its explained variance is {mean:.2f}. {remedy}")
 
     def _watch_kl(self, kl: float, length: float | None, beta: float) -> None:

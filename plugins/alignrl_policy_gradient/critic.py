@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alignrl import Batch, Need, Scores, Setup, State
+from alignrl import Batch, Need, Scores, Setup, State, Value
 from alignrl_policy_gradient.advantages import discounted_sums
 from alignrl_policy_gradient.averaging import Means, moments
 from alignrl_policy_gradient.linear_value import LinearValue
@@ -34,7 +34,7 @@ class Critic:
     """V = offset + scale · the network's output, where those are the mean and the deviation of recent targets.
 
     The rewards are left as they are, so the task does not change. A value that is fitted by least squares finds its
-    own scale, and keeps the first offset.
+    own scale, and keeps the first offset. One with a `predict` of its own is taken at its word.
     """
 
     def __init__(self, run: Setup, options: LoopOptions) -> None:
@@ -42,6 +42,7 @@ class Critic:
         self.run, self.options, self.value = run, options, run.value
         self.value.build(run)
         self.linear = self.value if isinstance(self.value, LinearValue) and self.value.solves else None
+        self.own_units = type(self.value).predict not in (Value.predict, LinearValue.predict)
         self.moves_policy = options.value_trains_policy and self.value.reads == Need.HIDDEN
         self.descends = self.moves_policy or any(weight.requires_grad for weight in self.value.module.parameters())
         """Whether its loss has anything to train."""
@@ -53,7 +54,7 @@ class Critic:
         return self.options.value_coef / (self.variance or 1)
 
     def _in_reward_units(self, outputs: Tensor) -> Tensor:
-        if not self.batches:
+        if self.own_units or not self.batches:
             return outputs
         return self.offset + (outputs if self.linear else self.variance**0.5 * outputs)
 

@@ -14,9 +14,9 @@ def kl_loss(batch: Batch, policy: Current) -> Tensor:
     return policy.ratio * (policy.logprobs - batch.ref_logprobs - 1) + 1
 
 
-def step_kl(policy: Current) -> Tensor:
-    """`[N, T]`: the k3 estimate of KL(π_old ‖ π), which is never negative."""
-    return policy.ratio.detach() - 1 - policy.log_ratio.detach()
+def sampled_kl(log_ratio: Tensor) -> Tensor:
+    """The k3 estimate of KL(p ‖ q) from log q/p at actions drawn from p. It is never negative."""
+    return log_ratio.expm1() - log_ratio
 
 
 def adapted_coefficient(coefficient: float, kl: float, target: float, rate: float) -> float:

@@ -20,9 +20,9 @@ class LinearValue(Value):
 
     def build(self, run: Setup, outputs: int = 1) -> None:
         self.processes = run.processes
-        # A subclass's own loss, and another algorithm's loop, rest on gradient descent.
-        plain = type(self).loss is Value.loss and LEAST_SQUARES in run.algorithm.provided()
-        self.solves = plain and self.fit == "least-squares"
+        # A subclass's own loss or prediction, and another algorithm's loop, rest on gradient descent.
+        plain = type(self).loss is Value.loss and type(self).predict is LinearValue.predict
+        self.solves = plain and self.fit == "least-squares" and LEAST_SQUARES in run.algorithm.provided()
         super().build(run, outputs)
         ridges = [layer for layer in self.module.modules() if isinstance(layer, Ridge)]
         self.solves = bool(ridges)  # a subclass's own network may have none

@@ -8,12 +8,12 @@ from alignrl import Algorithm, Batch, Component, Iteration, Need, Objective, Opt
 from alignrl_policy_gradient.advice import Adviser
 from alignrl_policy_gradient.averaging import Means, explained_variance, loss_weights, whiten, with_diagnostics
 from alignrl_policy_gradient.critic import Critic
-from alignrl_policy_gradient.kl import adapted_coefficient
+from alignrl_policy_gradient.kl import sampled_kl
 from alignrl_policy_gradient.linear_value import LEAST_SQUARES
 from alignrl_policy_gradient.options import LoopOptions
+from alignrl_policy_gradient.reward_scale import RewardScale
 from alignrl_policy_gradient.scoring import annotate
 from alignrl_policy_gradient.splitting import Part, minibatch_rows, parts_of
-from alignrl_policy_gradient.spread import Spread
 from alignrl_policy_gradient.update import Update, check_shape
 
 
@@ -25,13 +25,9 @@ class PolicyGradient(LoopOptions, Algorithm):
     parallel = True
     evaluates_start = True
 
-    @property
-    def _first_beta(self) -> float:
-        return self.kl_relative if self.kl_coef is None else self.kl_coef
-
     def needed(self) -> Set[str]:
         wanted = {
-            Need.REFERENCE: self._first_beta > 0,
+            Need.REFERENCE: self.first_beta > 0,
             Need.ENTROPY: self.entropy_coef > 0,
             Need.SHARED_STARTS: self.group_size > 1,
         }
@@ -48,7 +44,7 @@ class PolicyGradient(LoopOptions, Algorithm):
             )
         if self.minibatches > groups:
             raise UserError(f"algorithm.minibatches ({self.minibatches}) is more than the batch's {groups} groups.")
-        if self.kl_target is not None and not self._first_beta:
+        if self.kl_target is not None and not self.first_beta:
             raise UserError("algorithm.kl_target scales algorithm.kl_coef, which must start above 0.")
         if self.kl_coef is not None and self.kl_relative != type(self).model_fields["kl_relative"].default:
             raise UserError(
@@ -69,18 +65,8 @@ class PolicyGradient(LoopOptions, Algorithm):
         if run.value is not None:
             groups.append((list(run.value.module.parameters()), run.value.learning_rate))
         self.optimizer = Optimizer(self, groups, run)
-        self.beta, self.steps = self._first_beta, 0
-        self.reward_spread, self.advantage_spread = Spread(run.processes), Spread(run.processes)
+        self.scale, self.steps = RewardScale(self, run.processes), 0
         self.adviser = Adviser(run, self)
-
-    @property
-    def kl_price(self) -> float:
-        """β now. A relative one is measured against the rewards or, in the loss, against the advantages."""
-        if self.kl_coef is not None:
-            return self.beta
-        if self.kl_in == "reward":
-            return self.beta * self.reward_spread.deviation
-        return self.beta * (1 if self.whiten else self.advantage_spread.deviation)
 
     def iterate(self, iteration: int) -> Iteration:
         run, means = self.run, Means()
@@ -96,20 +82,24 @@ class PolicyGradient(LoopOptions, Algorithm):
             updates = self._improve(batch, iteration, means, first_scores)
             if self.critic is not None:
                 self.critic.solve(batch, means)
-            means.add({"reward": batch.masked(batch.scores).sum(1), "length": batch.lengths})
-            if not self.entropy_coef and Need.ENTROPY not in self.objective.needed():
-                means.add({"entropy": -batch.logprobs}, batch)  # the same in expectation, and free
-            if Need.REFERENCE in run.needs:
-                means.add({"kl": batch.kl.sum(1), "kl_coef": self.kl_price})
+            self._record(batch, means)
 
         metrics = dict.fromkeys(["reward", "kl", "length", "entropy", "explained_variance"]) | {"steps": self.steps}
         metrics |= means.result(run.processes)
         metrics |= rollout.metrics | {"updates": updates, "learning_rate": learning_rate}
         self.adviser.watch(iteration, batch, metrics, rollout.warnings)
-        if self.kl_target is not None and metrics["kl"] is not None:
-            self.beta = adapted_coefficient(self.beta, metrics["kl"], self.kl_target, self.kl_adapt_rate)
+        self.scale.steer(metrics["kl"])
         samples = [line | {"logprob": float(batch.logprobs[row].sum())} for row, line in rollout.samples.items()]
         return Iteration(metrics, samples)
+
+    def _record(self, batch: Batch, means: Means) -> None:
+        means.add({"reward": batch.masked(batch.scores).sum(1), "length": batch.lengths})
+        if not self.entropy_coef and Need.ENTROPY not in self.objective.needed():
+            means.add({"entropy": -batch.logprobs}, batch)  # the same in expectation, and free
+        if Need.REFERENCE in self.run.needs:
+            means.add({"kl": batch.kl.sum(1), "kl_coef": self.scale.kl_price})
+        if (sampled := batch.tensors().get("sampler_logprobs")) is not None:
+            means.add({"sampler_kl": sampled_kl(batch.logprobs - sampled)}, batch)
 
     def _minibatches(self, batch: Batch, iteration: int, epoch: int) -> Iterator[list[Part]]:
         if self.minibatches == 1:  # making a generator would be a twentieth of a small network's update
@@ -141,10 +131,10 @@ class PolicyGradient(LoopOptions, Algorithm):
         if self.unfinished_penalty:
             capped = batch.terminated & ~batch.finished
             batch.rewards = batch.rewards - self.unfinished_penalty * (batch.last_step & capped[:, None])
-        if self.beta and self.kl_in == "reward":
-            if self.kl_coef is None:
-                self.reward_spread.observe(batch.rewards.sum(1), batch.group if self.group_size > 1 else None)
-            batch.rewards = batch.rewards - self.kl_price * batch.kl
+        returns = batch.rewards.sum(1)
+        self.scale.observe_returns(batch, returns)
+        if self.first_beta and self.kl_in == "reward":
+            batch.rewards = batch.rewards - self.scale.kl_price * batch.kl
         if self.critic is not None:
             self.critic.calibrate(batch)
 
@@ -158,8 +148,8 @@ class PolicyGradient(LoopOptions, Algorithm):
         batch.advantages = (
             whiten(advantages, batch.mask, self.run.processes) if self.whiten else batch.masked(advantages)
         )
-        if not self.whiten and (self.normalize_loss or self.kl_coef is None):
-            self.advantage_spread.observe(batch.advantages.sum(1) / batch.lengths)
+        self.scale.observe_advantages(batch)
+        self.optimizer.batch_weight = self.scale.batch_weight(batch, returns, advantages)
         if self.critic is not None:
             self.critic.rescale(batch)
             if (explained := explained_variance(batch, self.run.processes)) is not None:
@@ -170,14 +160,13 @@ class PolicyGradient(LoopOptions, Algorithm):
 
     def _improve(self, batch: Batch, iteration: int, means: Means, first_scores: Scores | None) -> int:
         """Run the epochs, and return how many updates were made."""
-        unit = (self.advantage_spread.deviation or 1) if self.normalize_loss else 1
         if self.run.task.independent_steps and self.objective.stepwise:
             batch = batch.as_steps()
             batch.group = torch.arange(len(batch), device=self.run.device)
         updates = 0
         for epoch in range(self.epochs):
             for parts in self._minibatches(batch, iteration, epoch):
-                update = Update(self.run, self, self.optimizer, self.critic, parts, means, self.kl_price, unit)
+                update = Update(self.run, self, self.optimizer, self.critic, parts, means, self.scale)
                 update.first_scores, first_scores = first_scores, None
                 means.add(self.objective.step(update))
                 if update.stopped:
@@ -190,15 +179,12 @@ class PolicyGradient(LoopOptions, Algorithm):
         return updates
 
     def state(self) -> State:
-        scales = {name: scale.state() for name, scale in self._scales().items()}
-        return {"optimizer": self.optimizer.state(), "beta": self.beta, "steps": self.steps, "scales": scales}
+        critic = {} if self.critic is None else {"critic": self.critic.state()}
+        return {"optimizer": self.optimizer.state(), "steps": self.steps} | self.scale.state() | critic
 
     def load_state(self, state: State) -> None:
         self.optimizer.load_state(state["optimizer"])
-        self.beta, self.steps = state["beta"], state["steps"]
-        for name, saved in state.get("scales", {}).items():  # format 1 has none, and its runs use none
-            self._scales()[name].load_state(saved)
-
-    def _scales(self) -> dict[str, Spread | Critic]:
-        scales: dict[str, Spread | Critic] = {"rewards": self.reward_spread, "advantages": self.advantage_spread}
-        return scales if self.critic is None else scales | {"values": self.critic}
+        self.scale.load_state(state)
+        self.steps = state["steps"]
+        if self.critic is not None and "critic" in state:  # format 1 did not normalize values
+            self.critic.load_state(state["critic"])

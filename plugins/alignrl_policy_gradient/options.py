@@ -43,7 +43,11 @@ class LoopOptions(OptimizerOptions):
     normalize_values: Annotated[bool, Added(before=False)] = True
     """Fit the value to targets of zero mean and unit variance. Its predictions stay in the reward's units."""
     normalize_loss: Annotated[bool, Added(before=False)] = False
-    """Divide the policy's whole loss by the standard deviation of the first advantages, unless they are whitened.
-    Gradient clipping and Adam then act alike at any scale of reward, and the optimum is the same."""
+    """Size the updates against the first batches, as on text. Without `whiten`, the policy's loss is divided by the
+    standard deviation of their advantages. With it, a batch whose rewards are nearly all equal counts for less."""
     unfinished_penalty: NonNegativeFloat = 0.0
     """Taken from the reward of a completion that hits the length cap."""
+
+    @property
+    def first_beta(self) -> float:
+        return self.kl_relative if self.kl_coef is None else self.kl_coef

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from alignrl import Processes
 
-RETENTION = 0.9
+RETENTION = 0.95
 """The weight that earlier batches keep when a new one comes, since the policy and its returns move."""
 FIRST_PENALTY, PENALTY_RANGE = 3.0, (1e-3, 1e4)
 """Penalties are added to the diagonal of the inputs' correlation matrix."""

@@ -10,8 +10,9 @@ from torch import Tensor
 from alignrl import Batch, Current, Need, Optimizer, Scores, Setup, UserError
 from alignrl_policy_gradient.averaging import Means, with_diagnostics
 from alignrl_policy_gradient.critic import Critic
-from alignrl_policy_gradient.kl import kl_loss, step_kl
+from alignrl_policy_gradient.kl import kl_loss, sampled_kl
 from alignrl_policy_gradient.options import LoopOptions
+from alignrl_policy_gradient.reward_scale import RewardScale
 from alignrl_policy_gradient.splitting import Part, deal_parts
 
 
@@ -26,15 +27,14 @@ class Update:
         critic: Critic | None,
         parts: list[Part],
         means: Means,
-        kl_coef: float,
-        loss_unit: float,
+        scale: RewardScale,
     ) -> None:
         assert run.objective is not None
         self.run, self.objective, self.options = run, run.objective, options
         self.optimizer, self.parts, self.means = optimizer, parts, means
         self.parameters = optimizer.groups[0]
-        self.kl_coef = kl_coef if options.kl_in == "loss" else 0.0
-        self.loss_unit = loss_unit
+        self.kl_coef = scale.kl_price if options.kl_in == "loss" else 0.0
+        self.loss_unit = scale.loss_unit
         self.critic = critic if critic is not None and critic.descends else None
         self.stopped = False
         """Whether the policy had already moved past `stop_kl`, so that no step was taken."""
@@ -70,7 +70,7 @@ class Update:
         policy = Current(batch, scores)
         losses, diagnostics = with_diagnostics(self.objective.loss(batch, policy))
         check_shape(losses, batch, f"The objective '{self.objective.name}'")
-        moved = step_kl(policy)
+        moved = sampled_kl(policy.log_ratio.detach())
         figures = {"policy_loss": losses, "step_kl": moved, **diagnostics}
         if self.kl_coef:
             losses = losses + self.kl_coef * kl_loss(batch, policy)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from alignrl_text.network import Network
 
 
-LATEST_STATE = 0.5
-"""The weight of a token's own state, beside the mean of all the completion's states so far."""
+PROMPT_WEIGHT = 0.5
+"""The weight of the state that ends the prompt, beside the mean of the completion's states so far."""
 
 
 def _unit_variance(states: Tensor) -> Tensor:
@@ -39,10 +39,10 @@ class _TextValue(LinearValue):
         return Ridge(width) if self.solves else Readout(width, outputs)
 
     def regressors(self, states: Tensor) -> Tensor:
-        """One state mostly describes the next token. The mean so far remembers the prompt and what has been said."""
+        """One state mostly describes the next token. The mean so far remembers what has been said."""
         states = _unit_variance(states)
         counts = torch.arange(1, states.shape[1] + 1, device=states.device)
-        return states.cumsum(1) / counts[:, None] + LATEST_STATE * states
+        return states.cumsum(1) / counts[:, None] + PROMPT_WEIGHT * states[:, :1]
 
 
 class ValueHead(_TextValue):

@@ -32,7 +32,7 @@ class ToyTask(TextTask):
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         """Config for whatever the user leaves unset. Options that the chosen algorithm lacks are ignored."""
         rate = {"learning_rate": 5e-3, "schedule": "linear", "decay_iterations": 120}
-        loop = {"batch_size": 128, "epochs": 2, "kl_coef": 0.2, **rate}
+        loop = {"batch_size": 128, "epochs": 2, "kl_coef": 0.2, "normalize_loss": True, **rate}
         return {"iterations": 120, "precision": "fp32", "reward": "toy", "value": "critic", "algorithm": loop}
 
     def verify(self, chosen: Mapping[str, Component]) -> None:

@@ -168,3 +168,23 @@ def test_a_recipe_trains_on_cuda_and_its_policy_loads_on_the_cpu(recipe, tmp_pat
     run = alignrl.train(recipe, iterations=2, device="cuda", task={"eval_episodes": 1}, out=tmp_path / "a", quiet=True)
     env = gym.make(run.config["task"]["env"])
     assert env.action_space.contains(run.policy.act(env.reset(seed=0)[0]))
+
+
+def test_the_values_targets_are_normalized_so_that_the_scale_of_the_rewards_does_not_matter():
+    def figures(scale):
+        tables = {"task": {"name": "gym", "env": "Pendulum-v1", "reward_scale": scale}, "device": "cpu"}
+        with alignrl.Setup(alignrl.configure(tables, algorithm={"batch_size": 256, "epochs": 2})).started() as run:
+            lines = [run.algorithm.iterate(iteration).metrics for iteration in range(1, 5)]
+        return [line[name] for line in lines for name in ("explained_variance", "entropy", "grad_norm")]
+
+    assert figures(1000) == pytest.approx(figures(1), abs=1e-3) == figures(0.001)
+
+
+def test_rewards_paid_at_each_step_are_not_shifted():
+    """Each of CartPole's steps pays 1, so less their mean they would all be 0."""
+    with alignrl.Setup(alignrl.configure("cartpole-ppo", device="cpu", algorithm={"epochs": 1})).started() as run:
+        estimate, seen = run.advantage.estimate, []
+        run.advantage.estimate = lambda batch: seen.append(batch.rewards[batch.mask]) or estimate(batch)
+        for iteration in (1, 2):
+            run.algorithm.iterate(iteration)
+    assert [rewards.unique().tolist() for rewards in seen] == [[1.0], [1.0]]

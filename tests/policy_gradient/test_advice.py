@@ -4,7 +4,9 @@ import alignrl
 from tests.bandit import Bandit
 from tests.text import tiny
 
-WARNINGS = ("rewards are equal", "running away", "Most completions do not finish", "cannot act")
+CAPPED, EQUAL, FELL, COLLAPSED = "Most completions do not finish", "rewards are equal", "from its peak", "collapsed"
+USELESS, MESSAGES = "of no use", "list of messages"
+WARNINGS = (CAPPED, EQUAL, FELL, COLLAPSED, USELESS, MESSAGES, "running away", "cannot act")
 
 
 def warnings_of(tables):
@@ -19,12 +21,17 @@ def never_ends():
     return tiny.with_logits([-30.0] + [0.0] * 31)
 
 
+def soon_ends():
+    return tiny.with_logits([3.0] + [0.0] * 31)
+
+
 def test_equal_rewards_in_every_group_are_pointed_out_once():
     def by_prompt(prompts, completions):
         return [0.1 * len(prompt) for prompt in prompts]
 
     grouped = {"name": "grpo", "group_size": 4}
-    assert warnings_of(tiny.tables(reward=by_prompt, algorithm=grouped, iterations=12)) == ["rewards are equal"]
+    assert warnings_of(tiny.tables(soon_ends(), reward=by_prompt, algorithm=grouped, iterations=12)) == [EQUAL]
+    assert warnings_of(tiny.tables(soon_ends(), reward=lambda completions: [1] * len(completions))) == [EQUAL]
     assert warnings_of(tiny.tables(algorithm=grouped)) == []
     assert warnings_of(tiny.tables(reward=by_prompt)) == []
 
@@ -44,7 +51,8 @@ def test_later_in_a_run_equal_rewards_must_last(equal, expected):
 @pytest.mark.parametrize(("kl_coef", "expected"), [(0.001, ["running away"]), (10.0, [])])
 def test_a_kl_that_runs_away_is_pointed_out(kl_coef, expected):
     loop = {"kl_coef": kl_coef, "learning_rate": 0.3, "batch_size": 256}
-    assert warnings_of({"task": Bandit(arms=40, pulls=6), "algorithm": loop, "iterations": 40}) == expected
+    # The bandit's value is a constant, so it is of no use.
+    assert warnings_of({"task": Bandit(arms=40, pulls=6), "algorithm": loop, "iterations": 40}) == [USELESS, *expected]
 
 
 def test_a_kl_that_costs_more_than_any_reward_pays_is_pointed_out():
@@ -64,7 +72,7 @@ def test_unfinished_text_is_pointed_out_only_where_it_should_end():
     assert warnings_of(tiny.tables(never_ends(), task=chat)) == expected
     assert warnings_of(tiny.tables(never_ends(), algorithm={"unfinished_penalty": 1})) == expected
     assert warnings_of(tiny.tables(never_ends())) == []
-    assert warnings_of(tiny.tables(tiny.with_logits([3.0] + [0.0] * 31), task=chat)) == []
+    assert warnings_of(tiny.tables(soon_ends(), task=chat)) == []
 
 
 def test_a_policy_that_learns_never_to_stop_is_pointed_out():
@@ -72,8 +80,61 @@ def test_a_policy_that_learns_never_to_stop_is_pointed_out():
         return [len(ids) - (ids[-1] == tiny.EOS) for ids in completion_ids]
 
     loop = {"batch_size": 32, "learning_rate": 0.1, "kl_coef": 0}
-    tables = tiny.tables(tiny.with_logits([3.0] + [0.0] * 31), reward=long, algorithm=loop, iterations=25)
-    assert warnings_of(tables) == ["Most completions do not finish"]
+    assert warnings_of(tiny.tables(soon_ends(), reward=long, algorithm=loop, iterations=25))[0] == CAPPED
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo"])
+def test_the_length_cap_comes_before_what_it_may_have_caused(name):
+    def unsolved(completions):
+        return [0] * len(completions)
+
+    chat = {"tokenizer": tiny.tokenizer(template=tiny.TEMPLATE), "data": [[{"role": "user", "content": "w5"}]]}
+    tables = tiny.tables(never_ends(), reward=unsolved, algorithm={"name": name}, iterations=3)
+    assert warnings_of(tables) == [CAPPED, EQUAL]
+    assert warnings_of(tables | {"task": tables["task"] | chat}) == [CAPPED, MESSAGES, EQUAL]
+
+
+@pytest.mark.parametrize(
+    ("level", "expected"),
+    [
+        (lambda iteration: min(iteration, 40 - iteration), [FELL]),
+        (lambda iteration: -iteration, [FELL]),
+        (lambda iteration: min(iteration, 20), []),
+        (lambda iteration: 0, []),
+    ],
+    ids=["peak", "worse", "plateau", "noise"],
+)
+def test_a_reward_that_falls_back_is_pointed_out(level, expected):
+    class Scripted(Bandit):
+        def collect(self, iteration, *sizes):
+            rollout = super().collect(iteration, *sizes)
+            rollout.batch.scores += level(iteration) / 10
+            return rollout
+
+    for seed in range(3):
+        loop = {"name": "rloo", "learning_rate": 0}
+        assert warnings_of({"task": Scripted, "algorithm": loop, "iterations": 40, "seed": seed}) == expected
+
+
+@pytest.mark.parametrize(("best_arm_pays", "expected"), [(range(1, 41), []), (range(1, 2), [COLLAPSED])])
+def test_entropy_that_collapses_short_of_the_best_reward_is_pointed_out(best_arm_pays, expected):
+    class Fickle(Bandit):
+        def collect(self, iteration, *sizes):
+            rollout = super().collect(iteration, *sizes)
+            rollout.batch.scores *= (rollout.batch.actions < 2) | (iteration in best_arm_pays)
+            return rollout
+
+    tables = {"task": Fickle, "algorithm": {"name": "rloo", "learning_rate": 1}, "iterations": 40}
+    assert [words for words in warnings_of(tables) if words != EQUAL] == expected
+
+
+@pytest.mark.parametrize(("value_coef", "expected"), [(0.5, []), (0, [USELESS])])
+def test_a_useless_value_is_pointed_out(value_coef, expected):
+    def by_prompt(prompts):
+        return [len(prompt) for prompt in prompts]
+
+    loop = {"value_coef": value_coef, "learning_rate": 0}
+    assert warnings_of(tiny.tables(reward=by_prompt, algorithm=loop, iterations=25)) == expected
 
 
 @pytest.mark.parametrize(

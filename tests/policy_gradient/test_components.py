@@ -65,7 +65,7 @@ def test_group_advantages_match_their_definitions_in_groups_of_any_size(seed):
         expected = [0, 0, 0]
         if others:
             centred = own - statistics.mean([own, *others])
-            expected = [own - statistics.mean(others), centred, centred / (statistics.stdev([own, *others]) + 1e-6)]
+            expected = [own - statistics.mean(others), centred, centred / statistics.stdev([own, *others])]
         for advantages, value in zip(found, expected, strict=True):
             assert advantages[row][batch.mask[row]].tolist() == pytest.approx([value] * int(batch.lengths[row]))
 
