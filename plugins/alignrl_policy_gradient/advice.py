@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from statistics import fmean, pvariance
+from statistics import fmean, median, pvariance
 
 import torch
 
@@ -145,13 +145,15 @@ class Adviser:
         if len(self.explained) == VALUE_PATIENCE:
             return
         self.explained.append(explained)
-        if len(self.explained) == VALUE_PATIENCE and (mean := fmean(self.explained[-PATIENCE:])) < USELESS_BELOW:
+        # Medians, since a batch of nearly equal returns gives a large negative figure.
+        typical = max(median(self.explained), median(self.explained[-PATIENCE:]))
+        if len(self.explained) == VALUE_PATIENCE and typical < USELESS_BELOW:
             remedy = "A method that compares samples of one prompt needs no value: try algorithm.name=rloo."
             if not self.options.value_coef:
                 remedy = "It does not learn, since algorithm.value_coef is 0."
             elif not (isinstance(self.run.value, LinearValue) and self.run.value.solves):
                 remedy = f"Raise value.learning_rate. {remedy}"
-            self.run.say(f"The value is of no use so far: its explained variance is {mean:.2f}. {remedy}")
+            self.run.say(f"The value is of no use so far: its explained variance is {typical:.2f}. {remedy}")
 
     def _watch_kl(self, kl: float, length: float | None, beta: float) -> None:
         # A policy that pays more for its KL than any reward could return is worse than the one it started from.
