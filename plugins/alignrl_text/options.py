@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from alignrl import Location, Options, Probability
+from alignrl import Added, Location, Options, Probability
 from alignrl_text.prompts import LongPrompts
 
 
@@ -23,12 +23,20 @@ class ModelOptions(Options):
     """The adapter is scaled by this over its rank. When unset, twice the rank."""
     lora_targets: list[str] | str = "all-linear"
     """The layers to adapt, as peft's `target_modules`."""
+    lora_new_tokens: Annotated[bool, Added(before=False)] = True
+    """With LoRA in `sft` and `dpo`, also train the embeddings of the data's tokens that the model never learned."""
+    keep_frozen: Annotated[bool, Added(before=False)] = True
+    """Train only the weights of a model object that require gradients. If false, merge any adapter and train all."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in one pass. It changes memory and speed, not results. When unset, sized from the model."""
     check_memory: bool = True
     """Refuse a model whose estimated memory is more than is free, before loading it."""
+
+    @property
+    def trains_adapter(self) -> bool:
+        return bool(self.lora) or (self.keep_frozen and hasattr(self.model, "peft_config"))
 
 
 class TextOptions(ModelOptions):
@@ -38,6 +46,8 @@ class TextOptions(ModelOptions):
     """The rows to evaluate on. When unset, some of `data` is held out."""
     columns: dict[str, str] = {}
     """Which column plays which part, as in `{prompt = "question"}`."""
+    data_version: Annotated[Literal[1, 2], Added(before=1)] = 2
+    """How rows are read. Version 1, which older runs keep, ignores `history`, `context`, `tools`, `label` and more."""
     chat: Literal["auto"] | bool = "auto"
     """Whether a plain prompt becomes a user's turn. With `auto` it does if the model has a chat template."""
     max_new_tokens: PositiveInt = 64

@@ -51,7 +51,7 @@ class TextTask(TextOptions, Task):
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         if Need.ROLLOUTS not in chosen["algorithm"].needs:
             return {}
-        algorithm = {"learning_rate": 2e-4 if self.lora else 2e-5, "kl_coef": None, "normalize_loss": True}
+        algorithm = {"learning_rate": 2e-4 if self.trains_adapter else 2e-5, "kl_coef": None, "normalize_loss": True}
         return {"algorithm": algorithm, "advantage": {"lam": 1.0}, "value": "head"}
 
     def verify(self, chosen: Mapping[str, Component]) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -321,3 +322,13 @@ def test_a_lora_reward_model_is_not_merged_into_a_changed_base(tmp_path):
         tiny.save(tmp_path / "start", tiny.model(seed=1))
         with pytest.raises(UserError, match="has changed"):
             run.algorithm.export(tmp_path / "export")
+
+
+@pytest.mark.parametrize(
+    ("stage", "rate", "lora_rate"), [("sft", 5e-5, 3e-4), ("reward-model", 2e-5, 3e-4), ("dpo", 5e-6, 5e-5)]
+)
+def test_the_listed_learning_rate_is_the_one_that_a_run_gets(cli, stage, rate, lora_rate):
+    _, output, _ = cli("list", stage)
+    listed = re.search(r"learning_rate = (\S+) .* With LoRA the default is (\S+)\.", output)
+    configs = [alignrl.configure(stage, task={"model": "m", "data": "d", "lora": lora}) for lora in (None, 2)]
+    assert [*map(float, listed.groups())] == [config.algorithm.learning_rate for config in configs] == [rate, lora_rate]

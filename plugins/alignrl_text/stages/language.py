@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from alignrl import Metrics, Need
@@ -109,8 +109,10 @@ class SFT(PolicyStage):
 
     name = "sft"
     parts: ClassVar[tuple[str, ...]] = ("completion",)
-    learning_rates = (5e-5, 3e-4)
+    lora_learning_rate = 3e-4
 
+    learning_rate: NonNegativeFloat = 5e-5
+    """AdamW's learning rate, at its peak. With LoRA the default is 3e-4."""
     turns: Literal["auto", "all", "last"] = "auto"
     """Which of the assistant's turns to train: `auto` is all of a whole conversation's, and none inside a `prompt`."""
 
@@ -141,8 +143,10 @@ class DPO(PolicyStage, Pairwise):
 
     name = "dpo"
     needs = {Need.TEXT, Need.REFERENCE}
-    learning_rates = (5e-6, 5e-5)
+    lora_learning_rate = 5e-5
 
+    learning_rate: NonNegativeFloat = 5e-6
+    """AdamW's learning rate, at its peak. With LoRA the default is 5e-5."""
     beta: PositiveFloat = 0.1
     """β: the price of a nat of KL to the starting policy."""
 

@@ -34,8 +34,8 @@ class Supervised(OptimizerOptions, Algorithm):
     evaluates_start = True
     parts: ClassVar[tuple[str, ...]]
     """The columns that hold a row's sides."""
-    learning_rates: ClassVar[tuple[float, float]]
-    """The default for the model's own weights, and for LoRA."""
+    lora_learning_rate: ClassVar[float]
+    """The default where an adapter is trained."""
 
     batch_size: PositiveInt = 16
     """Rows per iteration, over all processes."""
@@ -68,7 +68,8 @@ class Supervised(OptimizerOptions, Algorithm):
         return row
 
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
-        return {"algorithm": {"learning_rate": self.learning_rates[bool(getattr(chosen["task"], "lora", None))]}}
+        adapted = getattr(chosen["task"], "trains_adapter", False)
+        return {"algorithm": {"learning_rate": self.lora_learning_rate}} if adapted else {}
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
         if not isinstance(chosen["task"], TextTask):

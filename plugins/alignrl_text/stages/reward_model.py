@@ -29,8 +29,10 @@ class RewardModel(Pairwise):
     """A reward model, from an encoder or a causal model: one score for each text, fitted to pairs by Bradley-Terry."""
 
     name = "reward-model"
-    learning_rates = (2e-5, 3e-4)
+    lora_learning_rate = 3e-4
 
+    learning_rate: NonNegativeFloat = 2e-5
+    """AdamW's learning rate, at its peak. With LoRA the default is 3e-4."""
     centring: NonNegativeFloat = 0.0
     """The weight of a penalty on (r_chosen + r_rejected)², which keeps the scores near zero."""
 
