@@ -7,13 +7,13 @@ from .exact import finish_probability as finish_probability
 from .exact import occupancy as occupancy
 from .exact import state_values as state_values
 from .exact import uniform_policy as uniform_policy
+from .greedy import greedy_policy as greedy_policy
 from .gymnasium_tables import from_gymnasium as from_gymnasium
 from .mazes import maze as maze
 from .mdp import MDP as MDP
 from .mdp import Grid as Grid
 from .mdp import Outcomes as Outcomes
 from .planning import Plan as Plan
-from .planning import greedy_policy as greedy_policy
 from .planning import iterative_evaluation as iterative_evaluation
 from .planning import policy_iteration as policy_iteration
 from .planning import value_iteration as value_iteration

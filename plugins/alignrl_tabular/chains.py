@@ -10,7 +10,13 @@ from alignrl_tabular.mdp import MDP
 
 DIRECT_LIMIT = 1000
 KRYLOV_STEPS = 200
+KRYLOV_STARTS = 5
+"""BiCGSTAB breaks down where few states have a reward, and gets further when it starts again from there."""
 RESIDUAL = 1e-13
+NARROW = 500
+"""A matrix with no wider a band than this is cheap to factorise."""
+SMALLEST = float(np.finfo(np.float64).smallest_normal)
+"""Below this, numbers lose their digits."""
 
 
 @dataclass(frozen=True)
@@ -83,15 +89,42 @@ def reachable(edges: Any, sources: Flags) -> Flags:
     return found
 
 
+def agree(one: Floats, other: Floats, share: float) -> bool:
+    """Whether every entry matches to within a share of its own size."""
+    return bool((np.abs(one - other) <= share * np.abs(other) + SMALLEST).all())
+
+
 def solve(matrix: Any, vector: Floats, gamma: float) -> Floats:
     """The x with x = vector + γ · matrix · x."""
     from scipy import sparse
     from scipy.sparse import linalg
 
     system = sparse.eye_array(len(vector), format="csr") - gamma * matrix
-    if len(vector) > DIRECT_LIMIT:
+    branches = np.diff(matrix.indptr).max() > 1
+    if len(vector) > DIRECT_LIMIT and branches:
         # A well-connected chain fills a factorisation in, and is just the kind on which Krylov methods are quick.
-        guess: Floats = linalg.bicgstab(system, vector, rtol=RESIDUAL, maxiter=KRYLOV_STEPS)[0]
-        if np.abs(system @ guess - vector).max() <= 100 * RESIDUAL * np.abs(guess).max() < np.inf:
+        guess = np.zeros(len(vector))
+        for _ in range(KRYLOV_STARTS):
+            guess, status = linalg.bicgstab(system, vector, guess, rtol=RESIDUAL, maxiter=KRYLOV_STEPS)
+            if status >= 0:
+                break
+        swept = vector + gamma * (matrix @ guess)
+        has_converged = np.abs(swept - guess).max() <= 100 * RESIDUAL * np.abs(guess).max() < np.inf
+        # Its error swamps values that are tiny beside the largest, as at the far end of a corridor.
+        if has_converged and (agree(swept, guess, 1e-9) or _bandwidth(system) > NARROW):
             return guess
-    return np.asarray(linalg.spsolve(system.tocsc(), vector), np.float64)
+    try:
+        # The diagonal dominates, and pivoting on it keeps tiny values precise. Wider panels only cost memory.
+        solution: Floats = linalg.splu(system.tocsc(), diag_pivot_thresh=0, panel_size=2).solve(vector)
+    except RuntimeError:  # singular: an ending is so unlikely that it was rounded away
+        return np.full(len(vector), np.nan)
+    return np.where(np.abs(solution) < SMALLEST, 0, solution)
+
+
+def _bandwidth(matrix: Any) -> int:
+    """How far from the diagonal the entries lie, once the states are well ordered."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    place = np.argsort(reverse_cuthill_mckee(matrix))
+    rows, columns = matrix.nonzero()
+    return int(np.abs(place[rows] - place[columns]).max())

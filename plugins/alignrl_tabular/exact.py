@@ -109,4 +109,6 @@ def finish_probability(mdp: MDP, policy: ArrayLike) -> float:
     if not mdp.can_end:
         return 0.0
     chain = chain_of(mdp, policy)
+    if reachable(chain.transitions.T, chain.ending > 0)[reachable(chain.transitions, mdp.start > 0)].all():
+        return 1.0  # an end stays within reach wherever an episode goes
     return round(start_value(mdp, Chain(chain.transitions, chain.ending, chain.ending).values(1.0)), 12)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from alignrl_tabular.arrays import Floats, Ints
-from alignrl_tabular.chains import Chain
+from alignrl_tabular.chains import Chain, agree
 from alignrl_tabular.compiling import compiled
 from alignrl_tabular.exact import (
     ConvergenceError,
@@ -18,15 +18,16 @@ from alignrl_tabular.exact import (
     state_values,
     uniform_policy,
 )
+from alignrl_tabular.greedy import TIE, greedy_policy, improved, largest_rounding
 from alignrl_tabular.mdp import MDP
-from alignrl_tabular.undiscounted import NO_WAY, repaired_values, resting_actions, ways_out
+from alignrl_tabular.undiscounted import repaired_values
 
 TOLERANCE = 1e-8
 MAX_SWEEPS = 100_000
 COARSEST = 0.1
 """A truncated evaluation goes on at least until its changes have shrunk to this share."""
-TIE = 1e-12
-"""Action values that differ by this share of the largest value count as equal."""
+DECIDING_SWEEPS = 10
+"""Where states mix quickly, this many more sweeps decide a close call, for less than a linear solve costs."""
 
 
 @dataclass(frozen=True)
@@ -40,29 +41,6 @@ class Plan:
     """The most that the last step moved a value."""
     done: bool = False
     iterations: int = 0
-
-
-def greedy_policy(mdp: MDP, values: Floats, *, keep: Ints | None = None, slack: float = 0.0) -> Ints:
-    """argmax_a r + γ Σ p v. Of actions within `slack` of the best, it takes the one in `keep`.
-
-    With nothing to keep, at γ = 1, it takes one that leads to the episode's end.
-    """
-    q = backup(mdp, values)
-    return _greedy(mdp, q, q.max(1), keep, slack)
-
-
-def _greedy(mdp: MDP, q: Floats, best: Floats, keep: Ints | None, slack: float = 0.0) -> Ints:
-    slack += TIE * max(best.max(), -best.min())
-    if keep is not None:
-        beaten = np.flatnonzero(q.T.ravel()[keep * mdp.states + np.arange(mdp.states)] < best - slack)
-        improved = keep.copy()
-        improved[beaten] = q[beaten].argmax(1)
-        return improved
-    if mdp.gamma < 1:
-        return np.asarray(q.argmax(1))
-    tied = q >= (best - slack)[:, None]
-    actions = ways_out(mdp, tied, resting_actions(mdp, tied & (np.abs(best) <= slack)[:, None]))
-    return np.where(actions == NO_WAY, q.argmax(1), actions)
 
 
 def _range_of_changes(mdp: MDP, before: Floats, after: Floats) -> tuple[float, float]:
@@ -140,29 +118,58 @@ def value_iteration_method(mdp: MDP, tolerance: float, *, in_place: bool) -> Met
             values = lower_bound
 
     def step(plan: Plan) -> Plan:
-        plan = _after_sweep(mdp, plan, _sweep(mdp, None, plan.values, in_place=in_place), tolerance, in_place=in_place)
-        return _concluded(mdp, plan, tolerance)
+        swept = _sweep(mdp, None, plan.values, in_place=in_place)
+        plan = _after_sweep(mdp, plan, swept, tolerance, in_place=in_place)
+        if plan.done:
+            return replace(plan, policy=_optimal_policy(mdp, swept, backup(mdp, swept), tolerance))
+        _refuse_endless_gain(mdp, plan)
+        return plan
 
     return Plan(values), step
 
 
-def _concluded(mdp: MDP, plan: Plan, tolerance: float) -> Plan:
-    """Give a finished plan its policy. At γ = 1, look now and then for a loop that gains for ever."""
-    if plan.done:
-        return replace(plan, policy=greedy_policy(mdp, plan.values, slack=tolerance))
+def _optimal_policy(mdp: MDP, values: Floats, q: Floats, tolerance: float) -> Ints:
+    """An optimal policy, from values that are only near the optimum and their backup `q`.
+
+    Their greedy policy is not enough: a goal that is worth less than the tolerance from here may not show in them.
+    An action is sure to be the best if it leads by more than the values' error. Policy iteration settles the rest.
+    """
+    for _ in range(DECIDING_SWEEPS if mdp.gamma < 1 else 0):
+        best = q.max(1)
+        low, high = _range_of_changes(mdp, values, best)
+        error = mdp.gamma / (1 - mdp.gamma) * (high - low) + largest_rounding(best)
+        if np.count_nonzero(q >= (best - error)[:, None]) == mdp.states:
+            return np.asarray(q.argmax(1))
+        values, q = best, backup(mdp, best)
+    guess = greedy_policy(mdp, values, slack=tolerance if mdp.gamma == 1 else 0)
+    policy = converge(policy_iteration_method(mdp, guess, None, tolerance), MAX_SWEEPS).policy
+    assert policy is not None
+    return policy
+
+
+def _refuse_endless_gain(mdp: MDP, plan: Plan) -> None:
+    """At γ = 1, look now and then for a loop that gains for ever."""
     if mdp.gamma == 1 and plan.iterations >= 64 and plan.iterations.bit_count() == 1:
         values = Chain.of(mdp, backup(mdp, plan.values).argmax(1)).values(1.0)
         require_finite(mdp, np.where(np.isposinf(values), values, 0))
-    return plan
+
+
+def _noise(chain: Chain, values: Floats, gamma: float) -> float:
+    """What to allow for the error of a chain's solved values: nothing if each is precise, however small it is."""
+    can_cancel = chain.rewards.min() < 0 < chain.rewards.max()
+    is_precise = not can_cancel and agree(chain.sweep(values, gamma), values, TIE / 10)
+    return 0.0 if is_precise else largest_rounding(values)
 
 
 def policy_iteration_method(mdp: MDP, policy: ArrayLike | None, sweeps: int | None, tolerance: float) -> Method:
     first = uniform_policy(mdp.allowed) if policy is None else as_probabilities(policy, mdp.allowed, mdp.terminal)
 
     def exact_step(plan: Plan) -> Plan:
-        actions = greedy_policy(mdp, plan.values, keep=plan.policy)
+        noise = _noise(Chain.of(mdp, first if plan.policy is None else plan.policy), plan.values, mdp.gamma)
+        actions = greedy_policy(mdp, plan.values, keep=plan.policy, slack=noise)
         if plan.policy is not None and np.array_equal(actions, plan.policy):
-            return Plan(plan.values, actions, 0.0, True, plan.iterations + 1)
+            # Among equals, a kept action may lead nowhere, so the ties are broken afresh.
+            return Plan(plan.values, greedy_policy(mdp, plan.values, slack=noise), 0.0, True, plan.iterations + 1)
         values = require_finite(mdp, Chain.of(mdp, actions).values(mdp.gamma))
         return Plan(values, actions, float(np.abs(values - plan.values).max()), False, plan.iterations + 1)
 
@@ -170,14 +177,20 @@ def policy_iteration_method(mdp: MDP, policy: ArrayLike | None, sweeps: int | No
         assert sweeps is not None
         q = backup(mdp, plan.values)
         best = q.max(1)
-        actions, (low, high) = _greedy(mdp, q, best, plan.policy), _range_of_changes(mdp, plan.values, best)
+        swept = _after_sweep(mdp, plan, best, tolerance)
+        if swept.done:
+            return replace(swept, policy=_optimal_policy(mdp, plan.values, q, tolerance))
+        if plan.policy is None:
+            actions, changed = q.argmax(1) if mdp.gamma < 1 else greedy_policy(mdp, plan.values), 1.0
+        else:
+            actions = improved(plan.policy, q, best - largest_rounding(best))
+            changed = np.count_nonzero(actions != plan.policy) / mdp.states
         # Precision is wasted on a policy that is still changing in many states.
-        changed = 1.0 if plan.policy is None else np.count_nonzero(actions != plan.policy) / mdp.states
-        plan = replace(_after_sweep(mdp, plan, best, tolerance), policy=actions)
-        if not plan.done:
-            enough = (high - low) * min(changed, COARSEST)
-            plan = replace(plan, values=_partly_evaluated(mdp, actions, plan.values, sweeps - 1, enough))
-        return _concluded(mdp, plan, tolerance) if mdp.gamma == 1 else plan
+        low, high = _range_of_changes(mdp, plan.values, best)
+        enough = (high - low) * min(changed, COARSEST)
+        plan = replace(swept, policy=actions, values=_partly_evaluated(mdp, actions, best, sweeps - 1, enough))
+        _refuse_endless_gain(mdp, plan)
+        return plan
 
     if mdp.gamma == 1:
         values = repaired_values(mdp, first)

@@ -23,21 +23,22 @@ def resting_actions(mdp: MDP, candidates: Flags) -> Flags:
 
 
 def ways_out(mdp: MDP, candidates: Flags, resting: Flags) -> Ints:
-    """For each state, the candidate action on the likeliest short path to an end or a rest; else `NO_WAY`."""
+    """For each state, the first candidate action on a likely, short path to an end or a rest; else `NO_WAY`."""
     from scipy import sparse
     from scipy.sparse.csgraph import dijkstra
 
-    # A graph of states, then pairs, then the end. Its edges run backwards in time, and cost 1 / probability.
-    states, end = mdp.states, mdp.states + candidates.size
-    moves, pairs = mdp.transitions.tocoo(), np.flatnonzero(candidates.T)
-    ending = np.where(resting, 1, mdp.ending).T.ravel()
-    exits = np.flatnonzero(ending)
-    sources = np.concatenate([moves.col, states + pairs, np.full(len(exits), end)])
-    targets = np.concatenate([states + moves.row, pairs % states, states + exits])
-    costs = 1 / np.concatenate([moves.data, np.ones(len(pairs)), ending[exits]])
-    graph: Any = sparse.csr_array((costs, (sources, targets)), shape=(end + 1, end + 1))
-    previous = dijkstra(graph, indices=[end], return_predecessors=True)[1][0, :states]
-    actions = np.where(previous < 0, NO_WAY, previous // states - 1)
+    # A graph of states, then candidate pairs, then the end. Its edges run backwards in time, and cost 1 / probability.
+    pairs = np.flatnonzero(candidates.T)
+    ending = sparse.csr_array(np.where(resting, 1, mdp.ending).T.reshape(1, -1)[:, pairs])
+    states, end = mdp.states, mdp.states + len(pairs)
+    moves = mdp.transitions[pairs].T.tocsr()
+    weights = np.concatenate([moves.data, np.ones(len(pairs)), ending.data])
+    targets = np.concatenate([states + moves.indices, pairs % states, states + ending.indices], dtype=np.int32)
+    offsets = np.concatenate([moves.indptr, moves.nnz + 1 + np.arange(len(pairs)), [len(weights)]], dtype=np.int32)
+    graph: Any = sparse.csr_array((np.reciprocal(weights, out=weights), targets, offsets), shape=(end + 1, end + 1))
+    costs = np.full((mdp.actions, states), np.inf)
+    costs.flat[pairs] = dijkstra(graph, indices=[end])[0, states:end]
+    actions = np.where(np.isfinite(costs.min(0)), costs.argmin(0), NO_WAY)
     return np.where(resting.any(1), resting.argmax(1), actions)
 
 

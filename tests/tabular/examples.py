@@ -2,8 +2,17 @@
 
 import gymnasium as gym
 import numpy as np
+import pytest
 
-from alignrl_tabular import MDP
+from alignrl_tabular import MDP, policy_iteration, value_iteration
+
+SOLVERS = {
+    "value iteration": value_iteration,
+    "in place": lambda mdp, **options: value_iteration(mdp, in_place=True, **options),
+    "policy iteration": policy_iteration,
+    "truncated": lambda mdp, **options: policy_iteration(mdp, sweeps=3, **options),
+}
+every_solver = pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
 
 
 def random_mdp(seed, gamma, *, states=5, actions=3):

@@ -12,28 +12,20 @@ from alignrl_tabular import (
     action_values,
     advantages,
     expected_return,
+    finish_probability,
     greedy_policy,
     iterative_evaluation,
     occupancy,
     policy_iteration,
     problem,
     state_values,
-    value_iteration,
 )
 from alignrl_tabular.chains import Chain
-from tests.tabular.examples import dense_values, random_mdp, random_policy
+from tests.tabular.examples import SOLVERS, dense_values, every_solver, random_mdp, random_policy
 
 seeds = st.integers(0, 10**6)
 mdps = st.builds(random_mdp, seeds, st.sampled_from([0.0, 0.5, 0.95, 1.0]))
 quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
-
-SOLVERS = {
-    "value iteration": value_iteration,
-    "in place": lambda mdp, **options: value_iteration(mdp, in_place=True, **options),
-    "policy iteration": policy_iteration,
-    "truncated": lambda mdp, **options: policy_iteration(mdp, sweeps=3, **options),
-}
-every_solver = pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
 
 
 @quick
@@ -142,6 +134,22 @@ def test_a_loop_that_no_episode_enters_does_not_spoil_the_return():
     )
     assert expected_return(mdp, [0, 0]) == pytest.approx(2)
     assert occupancy(mdp, [0, 0]) == pytest.approx([2, 0])
+
+
+def test_an_episode_finishes_unless_it_enters_a_loop():
+    outcomes = [(0, 0, 0.25, 0, 0, True), (0, 0, 0.75, 1, 0, False), (0, 1, 1, 0, 0, True), (1, 0, 1, 1, 0, False)]
+    mdp = MDP.from_outcomes(outcomes, gamma=0.9, start=0)
+    assert [finish_probability(mdp, [action, 0]) for action in (0, 1)] == [0.25, 1]
+
+
+def test_a_well_connected_chain_with_one_reward_is_not_factorised(monkeypatch):
+    """Its factors would be dense."""
+    rng, states = np.random.default_rng(0), 3000
+    entries = (np.full(2 * states, 0.5), rng.integers(states, size=2 * states), np.arange(states + 1) * 2)
+    transitions, rewards = sparse.csr_array(entries, (states, states)), np.eye(states, 1, -entries[1][0])
+    monkeypatch.setattr("scipy.sparse.linalg.splu", None)
+    values = state_values(MDP.from_arrays(transitions, rewards, gamma=0.9), [0] * states)
+    assert values == pytest.approx(rewards[:, 0] + 0.9 * (transitions @ values), abs=1e-12)
 
 
 def test_large_chains_are_solved_whether_they_mix_quickly_or_slowly():
