@@ -1,13 +1,16 @@
 """A maze drawn as text, as an MDP."""
 
+import re
 import textwrap
-from collections import deque
-from collections.abc import Iterable, Iterator, Set
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from alignrl import UserError
-from alignrl_tabular.grids import MOVES, Cell
-from alignrl_tabular.mdp import MDP, Grid
+from alignrl_tabular.arrays import Flags, Floats
+from alignrl_tabular.grids import MOVES
+from alignrl_tabular.mdp import MDP, Grid, Outcomes
 
 DEFAULT_MAP = """
     S..#....
@@ -37,33 +40,32 @@ def maze(
         raise UserError(f"A maze's shaping is none, potential or bonus, not '{shaping}'.")
     if not 0 <= slip <= 1:
         raise UserError(f"A maze's slip is a probability, not {slip}.")
-    lines = _lines(text)
-    floor = _read(lines)
-    starts, exits = ([cell for cell in floor if floor[cell] == letter] for letter in "SG")
-    distance = _distances(exits, floor.keys())
-    for row, column in set(starts) - distance.keys():
+    letters = _letters(_lines(text))
+    distance = _distances(letters)
+    for row, column in np.argwhere((letters == "S") & np.isinf(distance))[:1]:
         raise UserError(f"No path leads from the maze's S in line {row + 1}, column {column + 1} to a G.")
-    state = {cell: number for number, cell in enumerate(sorted(distance))}
+    is_state = np.isfinite(distance)
+    state, neighbours = _numbered(is_state)
+    letters, potential = letters[is_state], 1 / (1 + distance[is_state])
 
-    def reward(cell: Cell, reached: Cell) -> float:
-        before, after, leaves = 1 / (1 + distance[cell]), 1 / (1 + distance[reached]), not distance[reached]
-        shaped = {"none": 0.0, "potential": gamma * after * (not leaves) - before, "bonus": after}
-        return step_reward + exit_reward * leaves + shaped[shaping]
+    inside = np.flatnonzero(letters != "G").astype(np.int32)
+    reached = neighbours[inside]
+    before, after, leaves = potential[inside, None], potential[reached], (letters == "G")[reached]
+    shaped = 0.0 if shaping == "none" else after if shaping == "bonus" else gamma * after * ~leaves - before
+    reward = step_reward + exit_reward * leaves + shaped
 
-    outcomes = []
-    for cell in (cell for cell in state if distance[cell]):
-        for direction, aim in enumerate(_neighbours(cell)):
-            reached = aim if aim in state else cell
-            for action in range(len(MOVES)):
-                chance = slip / len(MOVES) + (1 - slip) * (action == direction)
-                outcomes.append((state[cell], action, chance, state[reached], reward(cell, reached), False))
-    rows = [[state.get((row, column)) for column in range(max(map(len, lines)))] for row in range(len(lines))]
-    return MDP.from_outcomes(
-        outcomes,
-        states=len(state),
+    chances = slip / len(MOVES) + (1 - slip) * np.eye(len(MOVES))
+    action, direction = np.array(np.nonzero(chances), np.int8)
+    chance = chances[action, direction]
+    columns = np.broadcast_arrays(inside[:, None], action, chance, reached[:, direction], reward[:, direction], False)
+    marks = {int(number): mark for mark in "SG" for number in np.flatnonzero(letters == mark)}
+    return MDP(
+        Outcomes._make(column.ravel() for column in columns),
+        len(letters),
+        len(MOVES),
         gamma=gamma,
-        start=[(floor[cell] == "S") / len(starts) for cell in state],
-        grid=Grid(rows, list(MOVES), {state[cell]: floor[cell] for cell in starts + exits}),
+        start=(letters == "S") / np.sum(letters == "S"),
+        grid=Grid(np.ma.masked_less(state, 0).tolist(), list(MOVES), marks),
     )
 
 
@@ -81,29 +83,38 @@ def _lines(text: str) -> list[str]:
     return lines
 
 
-def _read(lines: list[str]) -> dict[Cell, str]:
-    cells = {(row, column): letter for row, line in enumerate(lines) for column, letter in enumerate(line)}
-    for (row, column), letter in cells.items():
-        if letter not in "#. SG":
-            raise UserError(f"The maze has {letter!r} in line {row + 1}, column {column + 1}. Use # . S G or a space.")
+def _letters(lines: list[str]) -> NDArray[np.str_]:
+    """`[rows, columns]`, with walls after the end of a short line."""
+    for row, line in enumerate(lines):
+        if wrong := re.search("[^#. SG]", line):
+            place = f"line {row + 1}, column {wrong.start() + 1}"
+            raise UserError(f"The maze has {wrong[0]!r} in {place}. Use # . S G or a space.")
     for letter, meaning in {"S": "a start", "G": "an exit"}.items():
-        if letter not in cells.values():
+        if not any(letter in line for line in lines):
             raise UserError(f"The maze needs {meaning}, marked {letter}.")
-    return {cell: letter for cell, letter in cells.items() if letter != "#"}
+    width = max(map(len, lines))
+    return np.array([list(line.ljust(width, "#")) for line in lines])
 
 
-def _neighbours(cell: Cell) -> Iterator[Cell]:
-    return ((cell[0] + down, cell[1] + right) for down, right in MOVES.values())
+def _numbered(floor: Flags) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Each cell's number, or -1 for a wall; and `[numbers, moves]`, the number that each move leads to."""
+    rows, columns = np.nonzero(floor)
+    own = np.arange(len(rows), dtype=np.int32)
+    walled = np.full(np.add(floor.shape, 2), -1, np.int32)
+    walled[rows + 1, columns + 1] = own
+    aims = np.stack([walled[rows + 1 + down, columns + 1 + right] for down, right in MOVES.values()], 1)
+    return walled[1:-1, 1:-1], np.where(aims < 0, own[:, None], aims)
 
 
-def _distances(sources: Iterable[Cell], floor: Set[Cell]) -> dict[Cell, int]:
-    """Steps to the nearest source, for each cell that can reach one."""
-    distance = dict.fromkeys(sources, 0)
-    queue = deque(distance)
-    while queue:
-        cell = queue.popleft()
-        for neighbour in _neighbours(cell):
-            if neighbour in floor and neighbour not in distance:
-                distance[neighbour] = distance[cell] + 1
-                queue.append(neighbour)
+def _distances(letters: NDArray[np.str_]) -> Floats:
+    """Each cell's steps to the nearest exit. It is infinite for a wall, and for floor that is cut off."""
+    from scipy import sparse
+    from scipy.sparse.csgraph import dijkstra
+
+    floor = letters != "#"
+    number, neighbours = _numbered(floor)
+    offsets = np.arange(0, neighbours.size + 1, len(MOVES), dtype=np.int32)
+    graph: Any = sparse.csr_array((np.ones(neighbours.size), neighbours.ravel(), offsets), shape=(len(neighbours),) * 2)
+    distance = np.full(letters.shape, np.inf)
+    distance[floor] = dijkstra(graph, indices=number[letters == "G"], min_only=True)
     return distance

@@ -99,7 +99,8 @@ class MDP:
         self.policies = dict(policies or {})
         if StateIds(self.observation_space).size != states:
             raise UserError(f"The observation space {self.observation_space} does not have the MDP's {states} states.")
-        self._index(self._checked(outcomes))
+        self._sort(Outcomes._make(map(np.asarray, outcomes)))
+        self._tabulate()
         self.start = self._start_distribution(start)
 
     @classmethod
@@ -179,38 +180,43 @@ class MDP:
         action, state = divmod(int(pair), self.states)
         return f"{self.state_name(state)}, action {action + self.first_action}"
 
-    def _checked(self, given: Outcomes) -> Outcomes:
+    def _pairs(self, outcomes: Outcomes) -> Ints:
+        return outcomes.action.astype(np.int64, copy=False) * self.states + outcomes.state.astype(np.int64, copy=False)
+
+    def _checked_probabilities(self, given: Outcomes) -> Floats:
+        """Check every column, and return the probabilities scaled to sum to 1."""
         for name, limit in (("state", self.states), ("action", self.actions), ("next_state", self.states)):
-            column = np.asarray(getattr(given, name))
+            column = getattr(given, name)
             for wrong in column[(column < 0) | (column >= limit) | (column != column.round())][:1]:
                 raise UserError(f"An outcome has the {name.replace('_', ' ')} {wrong:g}, not one of 0 to {limit - 1}.")
-        types = (np.int64, np.int64, np.float64, np.int64, np.float64, np.bool_)
-        outcomes = Outcomes._make(np.asarray(column, kind) for column, kind in zip(given, types, strict=True))
-        pair = outcomes.action * self.states + outcomes.state
-        for wrong in pair[~(outcomes.probability >= 0)][:1]:
+        pair, probability = self._pairs(given), np.asarray(given.probability, np.float64)
+        for wrong in pair[~(probability >= 0)][:1]:
             raise UserError(f"A probability for {self._pair_name(wrong)} is negative or NaN.")
-        possible = outcomes.probability > 0
-        for wrong in pair[possible & ~np.isfinite(outcomes.reward)][:1]:
+        for wrong in pair[(probability > 0) & ~np.isfinite(np.asarray(given.reward, np.float64))][:1]:
             raise UserError(f"A reward for {self._pair_name(wrong)} is not finite.")
-        total = np.bincount(pair, outcomes.probability)[pair]
-        for wrong in np.flatnonzero(np.abs(total - 1) > ROUNDING)[:1]:
-            raise UserError(f"The probabilities for {self._pair_name(pair[wrong])} sum to {total[wrong]:.7g}, not 1.")
-        return Outcomes._make(
-            column[possible] for column in outcomes._replace(probability=outcomes.probability / total)
-        )
+        total = np.bincount(pair, probability)
+        for wrong in pair[(np.abs(total - 1) > ROUNDING)[pair]][:1]:
+            raise UserError(f"The probabilities for {self._pair_name(wrong)} sum to {total[wrong]:.7g}, not 1.")
+        return probability / total[pair]
 
-    def _index(self, given: Outcomes) -> None:
+    def _sort(self, given: Outcomes) -> None:
+        """Set `outcomes` and `terminal`. A large model has no room for spare copies, so it goes column by column."""
+        given = given._replace(probability=self._checked_probabilities(given))
+        self.terminal = np.bincount(given.state.astype(np.int64, copy=False), minlength=self.states) == 0
+        ends = np.flatnonzero(self.terminal)
+        order = np.argsort(np.append(self._pairs(given), ends), kind="stable")
+        order = order[np.append(given.probability > 0, np.ones(len(ends), bool))[order]]
+        stops = np.broadcast_arrays(ends, np.int64(0), 1.0, ends, 0.0, True)
+        self.outcomes = Outcomes._make(
+            np.concatenate([column, stop], dtype=stop.dtype, casting="unsafe")[order]
+            for column, stop in zip(given, stops, strict=True)
+        )
+        self.outcomes.terminated[self.terminal[self.outcomes.next_state]] = True
+
+    def _tabulate(self) -> None:
         from scipy import sparse
 
-        self.terminal = np.bincount(given.state, minlength=self.states) == 0
-        ends = np.flatnonzero(self.terminal)
-        stops = np.broadcast_arrays(ends, 0, 1.0, ends, 0.0, True)
-        given = given._replace(terminated=given.terminated | self.terminal[given.next_state])
-        given = Outcomes._make(np.concatenate(parts) for parts in zip(given, stops, strict=True))
-        pair, pairs = given.action * self.states + given.state, self.states * self.actions
-        order = np.argsort(pair, kind="stable")
-        self.outcomes = outcomes = Outcomes._make(column[order] for column in given)
-        pair = pair[order]
+        outcomes, pair, pairs = self.outcomes, self._pairs(self.outcomes), self.states * self.actions
 
         def table(weights: Floats | None) -> Any:
             return np.bincount(pair, weights, pairs).reshape(self.actions, self.states).T

@@ -52,7 +52,7 @@ def problem(name: str, /, **options: Any) -> MDP:
 def open_problem(env: Any, kwargs: Mapping[str, Any], gamma: float | None, max_steps: int | None) -> MDP | AnyEnv:
     """The MDP that `env` names, holds or makes; or if it has no model, one copy of the environment."""
     options = dict(kwargs) if gamma is None else {**kwargs, "gamma": gamma}
-    if isinstance(env, str) and env.endswith(".txt"):
+    if isinstance(env, str) and env.lower().endswith(".txt"):
         try:
             return problem("maze", **options | {"text": Path(env).read_text(encoding="utf-8-sig")})
         except (OSError, UnicodeDecodeError) as error:

@@ -1,7 +1,6 @@
 """The `mdp` task, and the `table` value."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -34,7 +33,7 @@ def exact_figures(mdp: MDP, policy: Floats | Ints) -> Metrics:
     figures |= {"values": values} | policy_figures(policy, mdp.first_action)
     if mdp.grid is not None:
         drawing = {"terminal": np.flatnonzero(mdp.terminal), "first_action": mdp.first_action}
-        figures["grid"] = asdict(mdp.grid) | drawing
+        figures["grid"] = vars(mdp.grid) | drawing
     return figures
 
 

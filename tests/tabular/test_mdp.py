@@ -1,3 +1,5 @@
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -162,6 +164,30 @@ def test_a_potential_leaves_every_advantage_as_it_was(slip):
     shift = action_values(shaped, policy)[inside] - action_values(plain, policy)[inside]
     assert np.ptp(shift, axis=1).max() < 1e-12 < np.abs(shift).min()
     assert finish_probability(shaped, policy_iteration(shaped).policy) == 1
+
+
+def test_a_maze_lists_its_outcomes_in_the_order_that_stored_runs_have_a_digest_of():
+    """By action, then by state, then by the direction that the move really takes."""
+    expected = []
+    for action in range(4):
+        for direction in range(4):
+            leaves = direction == 1
+            expected.append((0, action, 0.625 if direction == action else 0.125, leaves, 3 * leaves - 1, leaves))
+        expected += [(1, 0, 1, 1, 0, True)] * (action == 0)
+    outcomes = maze("SG", slip=0.5, exit_reward=3, step_reward=-1).outcomes
+    assert list(zip(*outcomes, strict=True)) == expected
+    assert [column.dtype for column in outcomes] == [np.int64, np.int64, float, np.int64, float, bool]
+
+
+def test_a_maze_is_built_and_solved_in_under_a_kilobyte_a_cell():
+    value_iteration(maze(gamma=1))  # so that no import is counted
+    tracemalloc.start()
+    try:
+        value_iteration(maze("\n".join(["S" + "." * 99, *["." * 100] * 98, "." * 99 + "G"])))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1000 * 100**2
 
 
 def test_a_bonus_for_being_near_the_exit_teaches_loitering():

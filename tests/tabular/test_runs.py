@@ -120,9 +120,10 @@ def test_the_summary_holds_the_policy_where_there_is_no_model(train, name):
         assert run.summary["policy"] == [-1, 0, 1]
 
 
-def test_the_summary_of_a_grid_can_be_drawn(train, tmp_path):
-    (tmp_path / "map.txt").write_text("S#G\n...\n")
-    summary = train(str(tmp_path / "map.txt"), "value-iteration").summary
+@pytest.mark.parametrize("file", ["map.txt", "MAZE.TXT", "Maze.Txt"])
+def test_the_summary_of_a_grid_can_be_drawn(train, tmp_path, file):
+    (tmp_path / file).write_text("S#G\n...\n")
+    summary = train(str(tmp_path / file), "value-iteration").summary
     grid = summary["grid"]
     arrows = {state: grid["actions"][action] for state, action in enumerate(summary["policy"])}
     arrows |= {None: "#"} | {state: grid["marks"][str(state)] for state in grid["terminal"]}
