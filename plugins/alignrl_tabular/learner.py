@@ -3,18 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from alignrl import Component, Iteration, Metrics, Need, Probability, Setup, UserError
+from alignrl import Added, Component, Iteration, Metrics, Need, Probability, Setup, UserError
 from alignrl_gym import NameOrLocation
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.base import TabularAlgorithm
 from alignrl_tabular.chains import Chain
 from alignrl_tabular.compiling import compiled, on_lists
-from alignrl_tabular.exact import ConvergenceError, as_probabilities, expected_return, start_value
+from alignrl_tabular.exact import ConvergenceError, as_probabilities, expected_return, finish_probability, start_value
 from alignrl_tabular.job import Job
 from alignrl_tabular.rows import pick
 from alignrl_tabular.sampling import AS_GIVEN, EnvWorld, Simulator, World, choose
@@ -34,7 +34,7 @@ def annealed(first: float, final: float | None, half_life: float, episodes: Ints
 
 def standard_error(runs: Floats) -> Any:
     with np.errstate(invalid="ignore"):
-        return runs.std(0, ddof=1) / np.sqrt(len(runs))
+        return runs.std(0, ddof=1) / np.sqrt(np.ma.count(runs, 0))
 
 
 class Learner(TabularAlgorithm):
@@ -45,7 +45,7 @@ class Learner(TabularAlgorithm):
     episodes: PositiveInt = 100
     """Episodes in an iteration, in each run."""
     runs: PositiveInt = 1
-    """Independent learners. Metrics and estimates are their means, and the saved policy is the first one's."""
+    """Independent learners. Metrics and estimates are their means."""
     initial_value: float = 0.0
     """What every estimate starts at. A high one makes greedy methods explore."""
 
@@ -198,7 +198,15 @@ class Predictor(Learner):
 
 
 class Controller(Learner):
-    """Looks for the best policy. The result is greedy in `preferences`."""
+    """Looks for the best policy. Each run's is greedy in its `preferences`."""
+
+    saved_run: Annotated[Literal["median", "first"], Added(before="first")] = "median"
+    """Whose policy is the result of several runs: `median` scores them all and takes the middle one, and `first`
+    takes the first."""
+
+    def setup(self, run: Setup) -> None:
+        super().setup(run)
+        self.scored: dict[bytes, Metrics] = {}
 
     def action_values(self) -> Floats:
         """`[runs, states, actions]`"""
@@ -212,7 +220,35 @@ class Controller(Learner):
         return self.action_values()
 
     def result(self) -> Ints:
-        return np.asarray(self.preferences()[0].argmax(-1))
+        policies, chosen = self.preferences().argmax(-1), 0
+        if len(policies) > 1 and self.saved_run == "median":
+            # The mean would be infinite as soon as one policy walked in a circle, and no policy would have it.
+            rewards = np.nan_to_num([self._scores(policy)["reward"] for policy in policies], nan=-np.inf)
+            chosen = np.argsort(rewards, kind="stable")[(len(policies) - 1) // 2]
+        return np.asarray(policies[chosen])
+
+    def _scores(self, policy: Ints) -> Metrics:
+        """A policy's `reward`, and with a model its `finishes`. Many runs share a policy, so they are remembered."""
+        if (key := policy.tobytes()) not in self.scored:
+            if self.mdp:
+                reward = start_value(self.mdp, Chain.of(self.mdp, policy).values(self.mdp.gamma))
+                self.scored[key] = {"reward": reward, "finishes": finish_probability(self.mdp, policy)}
+            else:
+                self.scored[key] = {"reward": self._sampled_figures(policy)["reward"]}
+        return self.scored[key]
+
+    def evaluate(self) -> Metrics:
+        figures, policies = super().evaluate(), self.preferences().argmax(-1)
+        if len(policies) == 1:
+            return figures
+        scores = [self._scores(policy) for policy in policies]
+        rewards = np.array([score["reward"] for score in scores])
+        endless = np.count_nonzero(~np.isfinite(rewards))
+        note = f" In {endless} of them the greedy policy can go on for ever." if endless else ""
+        self.run.say(f"The result is the {self.saved_run} of {len(scores)} runs.{note}")
+        with np.errstate(invalid="ignore"):
+            figures |= {f"{name}_mean": np.mean([score[name] for score in scores]) for name in scores[0]}
+        return figures | {"reward_mean_stderr": standard_error(rewards), "reward_by_run": rewards}
 
     def diagnostics(self, job: Job) -> Metrics:
         return {} if job.epsilons[-1] == AS_GIVEN else {"epsilon": job.epsilons[-1]}

@@ -57,9 +57,10 @@ class MCPrediction(Predictor, MonteCarlo):
     name = "mc-prediction"
 
     def evaluate(self) -> Metrics:
-        """`q` is null for an action that no return was counted for."""
-        q = np.where(self.tables["q_weights"] > 0, self.tables["q"], np.nan)
-        return super().evaluate() | {"q": q.mean(0)} | ({"q_stderr": standard_error(q)} if len(q) > 1 else {})
+        """`q` is null for an action that no run counted a return for. Its mean is over the runs that did."""
+        q = np.ma.masked_where(self.tables["q_weights"] == 0, self.tables["q"])
+        figures = {"q": q.mean(0)} | ({"q_stderr": standard_error(q)} if len(q) > 1 else {})
+        return super().evaluate() | {name: figure.filled(np.nan) for name, figure in figures.items()}
 
 
 class OffPolicyMCPrediction(ImportanceSampling, MCPrediction):

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from safetensors.numpy import load_file
 
+import alignrl
 from alignrl import UserError
 from alignrl_tabular import MDP, ConvergenceError, action_values, learner, policy_iteration, state_values
 from tests.tabular.examples import Match, Script, random_mdp, random_policy
@@ -196,6 +197,61 @@ def test_many_runs_are_independent_and_the_seed_fixes_them(train):
     assert np.array_equal(first["q"], again["q"])
     assert not np.array_equal(first["q"], other["q"])
     assert not np.array_equal(*first["q"])
+
+
+def cliff_return(policy):
+    """By playing Gymnasium's cliff. A path longer than there are states is a circle."""
+    env, total = gym.make("CliffWalking-v1"), 0
+    state, _ = env.reset()
+    for _ in range(48):
+        state, reward, terminated, *_ = env.step(policy[state])
+        total += reward
+        if terminated:
+            return total
+    return -np.inf
+
+
+def test_the_result_of_many_runs_is_their_median(tmp_path):
+    run = alignrl.train("cliff-walking", algorithm="sarsa", seed=4, out=tmp_path, quiet=True)
+    returns = np.array([cliff_return(q[0].argmax(1)) for q in tables(run)["q"]])
+    assert returns[0] == -np.inf < np.median(returns)
+    summary = run.summary
+    assert summary["reward"] == np.median(returns) == cliff_return([run.policy.act(state) for state in range(48)])
+    assert summary["reward_by_run"] == [value if value > -np.inf else None for value in returns]
+    assert summary["finishes_mean"] == np.isfinite(returns).mean()
+    assert summary["reward_mean"] is None
+    assert alignrl.evaluate(run.path, quiet=True)["reward"] == summary["reward"]
+
+    config = run.path / "config.toml"
+    config.write_text(config.read_text().replace('saved_run = "median"', 'saved_run = "first"'))
+    assert alignrl.evaluate(run.path, quiet=True)["finishes"] == 0
+
+
+@pytest.mark.parametrize("name", ["q-learning", "mc-control"])
+@pytest.mark.parametrize("has_model", [True, False])
+def test_every_run_is_scored_with_or_without_a_model(train, name, has_model):
+    """Action a pays a + 1, and each run keeps to the one action that it has tried."""
+
+    class Bandit(Script):
+        action_space = spaces.Discrete(9)
+
+        def step(self, action):
+            return 0, action + 1.0, True, False, {}
+
+    mdp = MDP.from_outcomes([(0, action, 1, 0, action + 1, True) for action in range(9)], gamma=1)
+    run = once(train, mdp if has_model else partial(Bandit, []), name, runs=15)
+    rewards, summary = tables(run)["q"].reshape(15, -1, 9)[:, 0].argmax(1) + 1, run.summary
+    assert summary["reward_by_run"] == rewards.tolist()
+    assert summary["reward"] == np.median(rewards) == run.policy.act(0) + 1
+    assert summary["reward_mean"] == pytest.approx(rewards.mean())
+    assert summary["reward_mean_stderr"] == pytest.approx(rewards.std(ddof=1) / 15**0.5)
+
+
+def test_an_action_value_is_the_mean_of_the_runs_that_tried_the_action(train):
+    mdp = MDP.from_outcomes([(0, action, 1, 0, action + 1, True) for action in range(3)], gamma=1)
+    summary = once(train, mdp, "mc-prediction", policy=[[0.5, 0.5, 0]], runs=30).summary
+    assert summary["q"] == [[1, 2, None]]
+    assert summary["q_stderr"] == [[0, 0, None]]
 
 
 def test_q_learning_beats_random_play_at_gymnasiums_blackjack(train):
