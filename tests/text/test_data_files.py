@@ -3,6 +3,7 @@ import gzip
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from alignrl import UserError
 from alignrl_text import read_rows
+from alignrl_text.data import Conversation, files, mapped, selected
 from alignrl_text.data.records import MAX_NESTING, MAX_ROW_CHARACTERS
 
 CLEAN = 'prompt,level\n"Hello, there",1\nNA,2\n007,3\n{x},4\n"say ""hi""\nagain",5\n'
@@ -144,6 +146,35 @@ def test_a_row_may_be_long_but_not_past_the_limit(write, form):
 def test_nesting_past_the_limit_is_refused(write, depth):
     with pytest.raises(UserError, match=r"line 2: .*nested more than"):
         read_rows(write("a.jsonl", '"a"\n{"prompt": "b", "x": ' + "[" * depth + "]" * depth + "}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("a.jsonl", "", '{"prompt": "Write a review of item %d."}'),
+        ("a.jsonl", "", '{"messages": [{"role": "user", "content": "%d"}, {"role": "assistant", "content": "é"}]}'),
+        ("a.csv", "question,answer\n", "What is the sum of the first %d numbers in this list?,A rather large number"),
+        ("a.txt", "", "Write a short and friendly review of item %d."),
+    ],
+)
+def test_a_large_file_gives_the_same_rows_in_under_twice_its_size(write, monkeypatch, name, header, line):
+    content = header + "".join(line % at + "\n" for at in range(10_000))
+    path = write(name, content)
+    listed = read_rows(path)
+    monkeypatch.setattr(files, "LARGE_FILE_BYTES", 1000)
+    tracemalloc.start()
+    rows = read_rows(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * len(content)
+    assert rows == listed and rows[-3:] == listed[-3:] and rows != listed[::-1]
+    assert isinstance(rows[5], Conversation) == isinstance(listed[5], Conversation)
+    assert [*mapped(lambda row: row["prompt"], selected(rows, [7, 2]))] == [listed[7]["prompt"], listed[2]["prompt"]]
+
+
+def test_a_bad_byte_far_into_a_file_is_given_its_line(write):
+    with pytest.raises(UserError, match="line 5001: this is not UTF-8"):
+        read_rows(write("a.txt", b"a prompt\n" * 5000 + b"caf\xe9\n"))
 
 
 CELL = st.text(st.sampled_from("ab ,;\t\"'\n\\\x85é#"), max_size=8).filter(str.strip)

@@ -1,16 +1,27 @@
 """The user's data, in whatever form they have it, as rows with `prompt`, `completion`, `chosen` and `rejected`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from alignrl import UserError
-from alignrl_text.data.columns import checked
+from alignrl_text.data.columns import Columns
 from alignrl_text.data.conversations import as_messages
+from alignrl_text.data.packed import mapped, selected
 from alignrl_text.data.records import Conversation, Prompt, Row
-from alignrl_text.data.shapes import to_rows
+from alignrl_text.data.rows import RowReader, is_undesirable, tools_of
 from alignrl_text.data.sources import read_source
 
-__all__ = ["Conversation", "Prompt", "Row", "as_messages", "read_rows"]
+__all__ = [
+    "Conversation",
+    "Prompt",
+    "Row",
+    "as_messages",
+    "is_undesirable",
+    "mapped",
+    "read_rows",
+    "selected",
+    "tools_of",
+]
 
 
 def read_rows(
@@ -19,15 +30,17 @@ def read_rows(
     *,
     key: str = "task.data",
     say: Callable[[str], None] = lambda text: None,
-) -> list[Row]:
+    version: int = 2,
+) -> Sequence[Row]:
     """Read a file, a dataset's folder, a hub id or a Python object. Each record gives one row, or an error.
 
-    `columns` is the `task.columns` option, and `key` names the source's option in messages. `say` is told of
-    what the reader had to decide, such as a title that it skipped.
+    The rows are a list, or for a large text file a read-only sequence. `columns` and `version` are the options
+    `task.columns` and `task.data_version`, and `key` names the source's option in messages. `say` is told of what
+    the reader had to decide, such as a title that it skipped.
     """
-    columns = checked(columns)
-    records = read_source(source, columns, key)
-    rows = to_rows(records, columns)
+    chosen = Columns(columns, version)
+    records = read_source(source, chosen, key)
+    rows = RowReader(records, chosen).read()
     if not rows:
         raise UserError(f"{key} has no rows." if records.name == key else f"{key}: {records.name} has no rows.")
     for note in records.notes:

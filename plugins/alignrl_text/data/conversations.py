@@ -9,6 +9,7 @@ from alignrl_text.data.records import BadRecord, Prompt
 
 Messages = list[dict[str, Any]]
 
+USUAL_ROLES = ("system", "user", "assistant", "tool")
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _OPENING = re.compile(r"\s*(?:Human|User|System):")
 _REPLY = re.compile(r"\nAssistant:")
@@ -18,8 +19,17 @@ def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and ("role" in value or "from" in value)
 
 
+def is_plain(turn: Any) -> bool:
+    """The commonest turn, which needs no rewriting."""
+    return (
+        type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str and turn.get("role") in USUAL_ROLES
+    )
+
+
 def message(turn: Any) -> dict[str, Any]:
     """A turn in the `role`/`content` or the ShareGPT `from`/`value` spelling, in the first."""
+    if is_plain(turn):
+        return {"role": turn["role"], "content": turn["content"]}
     if not is_message(turn):
         raise BadRecord(f"a message needs `role` and `content`, or `from` and `value`, and one is {turn!r:.80}")
     role_key, content_key = ("role", "content") if "role" in turn else ("from", "value")

@@ -1,6 +1,6 @@
 """What every reader returns, and the limits on one record."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,13 +30,16 @@ class Records:
     """A source's items as they were stored, and where each one is."""
 
     name: str
-    items: Sequence[Any]
-    lines: Sequence[int] | None = None
+    items: Iterable[tuple[int, Any]]
+    """Each with its number. A file is read as they are taken."""
+    unit: str = "row"
+    """What those numbers count."""
     notes: list[str] = field(default_factory=list)
     """What the reader decided that the user may want to know."""
-
-    def place(self, index: int) -> str:
-        return f"{self.name}, row {index + 1}" if self.lines is None else f"{self.name}, line {self.lines[index]}"
+    padded: bool = False
+    """Whether objects hold nulls for the keys that they lack, as Arrow's do."""
+    large: bool = False
+    """Whether the rows should be packed."""
 
 
 def line_error(name: str, line: int, cause: str) -> UserError:

@@ -1,13 +1,11 @@
-"""Turning a record of any known shape into a row."""
+"""Turning a record's parts into a prompt and what follows it."""
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 from pydantic_core import from_json
 
-from alignrl import UserError
-from alignrl_text.data.columns import Layout
+from alignrl_text.data.cells import is_missing
 from alignrl_text.data.conversations import (
     as_messages,
     is_message,
@@ -16,46 +14,12 @@ from alignrl_text.data.conversations import (
     split_conversations,
     split_transcripts,
 )
-from alignrl_text.data.records import BadRecord, Conversation, Prompt, Records, Row, check_limits
-
-
-def to_rows(records: Records, columns: Mapping[str, str]) -> list[Row]:
-    layouts: dict[tuple[Any, ...], Layout] = {}
-    rows: list[Row] = []
-    try:
-        for record in records.items:
-            check_limits(record)
-            if isinstance(record, str):
-                rows.append({"prompt": str(record)})
-                continue
-            if not isinstance(record, dict):
-                record = _as_dict(record)
-            keys = tuple(record)
-            layout = layouts.get(keys) or layouts.setdefault(keys, Layout.of(keys, columns))
-            row = _row({part: record[key] for part, key in layout.parts.items()})
-            for name, key in layout.others.items():
-                row[name] = record[key]
-            rows.append(row)
-    except BadRecord as cause:
-        raise UserError(f"{records.place(len(rows))}: {str(cause).rstrip('.')}.".replace("?.", "?")) from None
-    return rows
-
-
-def _as_dict(record: Any) -> dict[Any, Any]:
-    if isinstance(record, Mapping):
-        return dict(record)
-    if isinstance(record, list | tuple) and record and is_message(record[0]):
-        return {"messages": record}
-    raise BadRecord(f"a row must be text, an object with columns or a list of messages, and this is {record!r:.80}")
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and value != value)
+from alignrl_text.data.records import BadRecord, Conversation, Prompt, Row
 
 
 def _text(value: Any, part: str) -> Prompt:
     """A part's value as plain text or messages."""
-    if _is_missing(value):
+    if is_missing(value):
         raise BadRecord(f"the {part} is empty")
     if isinstance(value, str) or (isinstance(value, Real) and not isinstance(value, bool)):
         return str(value)
@@ -66,10 +30,9 @@ def _text(value: Any, part: str) -> Prompt:
     raise BadRecord(f"the {part} must be text or a list of messages, and it is {value!r:.80}")
 
 
-def _row(parts: dict[str, Any]) -> Row:
-    if len(parts) == 1 and type(parts.get("prompt")) is str:
-        return parts
-    given = {part: value for part, value in parts.items() if not _is_missing(value)}
+def shaped(parts: dict[str, Any], unused: set[str]) -> Row:
+    """Adds to `unused` each part that the row has no place for."""
+    given = {part: value for part, value in parts.items() if not is_missing(value)}
     paired = "chosen" in given or "rejected" in given
     row: Row = {}
     if "messages" in given:
@@ -84,20 +47,33 @@ def _row(parts: dict[str, Any]) -> Row:
         row["prompt"] = _text(parts["prompt"], "prompt")
         if given.get("input", "") != "":
             row["prompt"] = _joined(row["prompt"], _text(given["input"], "input"))
+        context = given.pop("context", "") if isinstance(row["prompt"], str) else ""
+        if context and context not in row["prompt"]:
+            row["prompt"] = _joined(context, row["prompt"])
+        if "history" in given:
+            row["prompt"] = [*given.pop("history"), *as_messages(row["prompt"])]
     elif paired or "completion" in given:
         row["prompt"] = ""
     else:
         raise BadRecord("the row has no text")
 
+    unused |= given.keys() & {"context", "history"}
     is_whole = "completion" in row and not isinstance(row["completion"], str)
     if "completion" in given and "completion" not in row and _can_be_said(given["completion"]):
         row["completion"] = _text(given["completion"], "completion")
+        is_whole = "history" in parts
+    elif "completion" in given:
+        unused.add("completion")
     if paired:
         row |= _pair(row["prompt"], _text(parts["chosen"], "chosen"), _text(parts["rejected"], "rejected"))
-    if isinstance(given.get("system"), str) and given["system"].strip():
+    if not isinstance(system := given.get("system", ""), str):
+        unused.add("system")
+    elif system.strip():
         turns = as_messages(row["prompt"], "user") if row["prompt"] else []
         if not turns or turns[0]["role"] != "system":
-            row["prompt"] = [*as_messages(given["system"], "system"), *turns]
+            row["prompt"] = [*as_messages(system, "system"), *turns]
+        elif turns[0]["content"] != system:
+            unused.add("system")
     if row["prompt"] and not all(isinstance(text, str) for text in row.values()):
         row = {part: as_messages(text, "user" if part == "prompt" else "assistant") for part, text in row.items()}
     return Conversation(row) if is_whole else row

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from alignrl import UserError, suggest
+from alignrl_text.data.cells import without_arrays
+from alignrl_text.data.columns import Columns
 from alignrl_text.data.files import EXTENSIONS, extension, read_file, unwrapped
 from alignrl_text.data.records import Records
 
@@ -14,9 +16,10 @@ _DATASET = re.compile(r"(?P<name>.+?)(?::(?P<config>[\w.-]*)(?::(?P<split>[\w.-]
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?")
 
 
-def read_source(source: Any, columns: Mapping[str, str], key: str) -> Records:
+def read_source(source: Any, columns: Columns, key: str) -> Records:
     if not isinstance(source, str | os.PathLike):
-        return Records(key, _python_items(source, columns, key))
+        is_table = hasattr(source, "column_names") or hasattr(source, "iloc")
+        return Records(key, enumerate(_python_items(source, columns, key), 1), padded=is_table)
     written = os.path.expanduser(source)  # noqa: PTH111  # these calls accept any string, however long
     if os.path.isfile(written):  # noqa: PTH113
         return read_file(Path(written), columns)
@@ -55,10 +58,10 @@ def _read_dataset(key: str, name: str, config: str | None, split: str | None) ->
         loaded = loaded[split]
     elif split:
         raise UserError(f"{key}: {name} has no splits, so it has no '{split}'.")
-    return Records(f"{name} ({split})" if split else name, loaded.to_list())
+    return Records(f"{name} ({split})" if split else name, enumerate(loaded.to_list(), 1), padded=True)
 
 
-def _python_items(source: Any, columns: Mapping[str, str], key: str) -> list[Any]:
+def _python_items(source: Any, columns: Columns, key: str) -> list[Any]:
     if isinstance(source, Mapping):
         if any(hasattr(value, "column_names") for value in source.values()):
             raise UserError(f"{key} holds several splits. Pass one, as in data[{next(iter(source))!r}].")
@@ -66,7 +69,8 @@ def _python_items(source: Any, columns: Mapping[str, str], key: str) -> list[Any
     if hasattr(source, "to_pylist"):  # an Arrow table
         return list(source.to_pylist())
     if hasattr(source, "iloc") and hasattr(source, "columns"):  # a pandas frame
-        return list(source.to_dict("records"))
+        records = source.to_dict("records")
+        return list(records if columns.version == 1 else map(without_arrays, records))
     if hasattr(source, "column_names") and hasattr(source, "to_list") and hasattr(source, "format"):  # datasets.Dataset
         return list(source if source.format["type"] == "custom" else source.to_list())
     if isinstance(source, Set | bytes) or not isinstance(source, Sized) or not hasattr(source, "__getitem__"):
