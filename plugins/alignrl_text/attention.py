@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -28,12 +29,36 @@ def _stacked(query: Tensor, key: Tensor) -> Tensor:
     return query.reshape(*key.shape[:2], -1, query.shape[3])
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """softmax(QKᵀ) V as it is written. On a CPU that takes a third as long as torch's fused kernel."""
-    scores = (_stacked(query, key) @ key.mT).view(*query.shape[:3], -1)
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """softmax(QKᵀ) in fp32. Real scores reach 10,000, where bf16's steps are 64."""
+    scores = (_stacked(query, key).float() @ key.float().mT).view(*query.shape[:3], -1)
     if mask is not None and mask.dtype == torch.bool:
         mask = scores.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(scores.dtype).min)
-    weights = (scores * scale if mask is None else torch.add(mask.to(scores.dtype), scores, alpha=scale)).softmax(-1)
+    return (scores * scale if mask is None else torch.add(mask.float(), scores, alpha=scale)).softmax(-1)
+
+
+class _RoundedWeights(torch.autograd.Function):
+    """`_weights` in bf16. As in fused kernels, only the scores need fp32: the backward pass does without."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+        weights, ctx.scale = _weights(query, key, mask, scale).bfloat16(), scale
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(query.bfloat16(), key.bfloat16(), weights)
+        return weights
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, weights = ctx.saved_tensors
+        of_scores = _stacked(torch._softmax_backward_data(gradient, weights, -1, weights.dtype).mul_(ctx.scale), key)
+        return (of_scores @ key).view(query.shape), of_scores.mT @ _stacked(query, key), None, None
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """softmax(QKᵀ) V as it is written. On a CPU that takes half as long as torch's fused kernel."""
+    rounds = value.dtype == torch.bfloat16 and (mask is None or not mask.requires_grad)
+    weights = (_RoundedWeights.apply if rounds else _weights)(query, key, mask, scale).to(value.dtype)
     return (_stacked(weights, key) @ value).view(*query.shape[:3], -1).transpose(1, 2)
 
 
@@ -81,12 +106,13 @@ def attend(
     alignrl_cache: SharedCache | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    if not query.is_cpu:  # the scorer's fused kernel takes one dtype, and the sampler should see what it sees
+        query, key = query.to(value.dtype), key.to(value.dtype)
     with torch.autocast(query.device.type, enabled=False):
         if alignrl_cache is not None:
             if alignrl_packing is None:
                 return alignrl_cache.attend(query, key, value, _scale(query, options)), None
-            alignrl_cache.remember(key, value)
+            alignrl_cache.remember(key.float(), value)
         if alignrl_packing is None:
             return _attention(module, query, key, value, attention_mask, **options).contiguous(), None
         results = []

@@ -17,6 +17,7 @@ class SharedCache:
     """Rows with one prompt form a family, whose queries read that prompt's keys in one product.
 
     It is filled by one packed pass over the prompts, and then takes passes of one packed token for each row.
+    Keys and scores are in fp32, since real scores reach 10,000, where bf16's steps are 64.
     """
 
     def __init__(self, paths: Sequence[Ids], device: torch.device) -> None:
@@ -85,9 +86,9 @@ class SharedCache:
         (prompt_keys, prompt_values), (keys, values) = self.prompts[self.layer], self.completions[self.layer]
         self.layer += 1
         keys[:, :, self.length - 1], values[:, :, self.length - 1] = key[0], value[0]
-        queries = query.view(len(keys), -1, *query.shape[2:]).transpose(1, 2).contiguous()
+        queries = query.view(len(keys), -1, *query.shape[2:]).transpose(1, 2).contiguous().float()
         scores = torch.cat([self._shared_product(queries, prompt_keys.mT), queries @ keys.mT], -1)
-        weights = torch.add(self.mask, scores, alpha=scale).softmax(-1)
+        weights = torch.add(self.mask, scores, alpha=scale).softmax(-1).to(values.dtype)
         on_prompt, on_completion = weights.split([prompt_keys.shape[2], keys.shape[2]], -1)
         result = self._shared_product(on_prompt, prompt_values).add_(on_completion @ values)
         return result.transpose(0, 1).reshape(1, query.shape[2], query.shape[1], -1)

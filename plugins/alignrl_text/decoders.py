@@ -40,7 +40,7 @@ class CachedDecoder:
     """Through the model's cache. Each distinct prompt runs once."""
 
     def __init__(self, model: LanguageModel, predict: Predictor, prompts: Sequence[Ids]) -> None:
-        self.predict, self.pads = predict, model.shortcuts.left_padding
+        self.predict, self.pads, self.cache_name = predict, model.shortcuts.left_padding, model.cache_name
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         ids = padded(list(distinct), -1, left=True).to(model.device)
         self.mask = (ids >= 0).long()
@@ -57,12 +57,15 @@ class CachedDecoder:
         return inputs
 
     def keep(self, rows: Tensor) -> None:
-        self.cache.reorder_cache(rows)
+        if isinstance(self.cache, tuple | list):  # the older form: each layer's keys and values
+            self.cache = tuple(tuple(states[rows] for states in layer) for layer in self.cache)
+        else:
+            self.cache.reorder_cache(rows)
         self.mask = self.mask[rows]
 
     def advance(self, tokens: Tensor) -> None:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        self.logits, self.cache = self.predict(self._inputs(tokens[:, None]) | {"cache": self.cache})
+        self.logits, self.cache = self.predict(self._inputs(tokens[:, None]) | {self.cache_name: self.cache})
 
 
 class PlainDecoder:

@@ -1,5 +1,6 @@
 """The distribution that a language model defines. The sampler, the policy and the reference all use this one."""
 
+import inspect
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,9 @@ from alignrl_text.network import Network
 from alignrl_text.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
 from alignrl_text.sequences import Sequences
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""transformers' name for a model's cache, and the older ones that models with code of their own still use."""
+
 
 class LanguageModel(Network):
     """softmax(logits / temperature) over the tokenizer's ids. The model's generation config has no say."""
@@ -23,6 +27,8 @@ class LanguageModel(Network):
     ) -> None:
         super().__init__(model, device, dtype)
         self.vocabulary, self.temperature = min(vocabulary, len(self.head.weight)), temperature
+        takes = inspect.signature(model.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in takes), CACHE_NAMES[0])
 
     def _output_layer(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.head.weight, self.head.bias
@@ -30,7 +36,7 @@ class LanguageModel(Network):
         weight = weight if len(weight) == self.vocabulary else weight[: self.vocabulary]
         return weight, None if bias is None else bias[: self.vocabulary] / self.temperature
 
-    def _own_logits(self, output: Any) -> Tensor:
+    def own_logits(self, output: Any) -> Tensor:
         logits: Tensor = output.logits[0, :, : self.vocabulary]
         return logits.float() / self.temperature
 
@@ -56,7 +62,7 @@ class LanguageModel(Network):
             scaled = hidden / self.temperature
             return *token_logprobs(scaled, *self._output_layer(), targets, self.dtype, entropy=entropy), hidden
         hidden, output = self.run(layout.inputs, layout.predicting, logits=True)
-        logprobs = self._own_logits(output).log_softmax(-1)
+        logprobs = self.own_logits(output).log_softmax(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy_of(logprobs) if entropy else None, hidden
 
     @contextmanager
@@ -74,7 +80,7 @@ class LanguageModel(Network):
         """`[K, vocabulary]` log-probs at every completion token, twice differentiable as no fused kernel is."""
         layout = self.lay_out(sequences)
         with sdpa_kernel(SDPBackend.MATH):
-            return self._own_logits(self.run(layout.inputs, layout.predicting, logits=True)[1]).log_softmax(-1)
+            return self.own_logits(self.run(layout.inputs, layout.predicting, logits=True)[1]).log_softmax(-1)
 
     def next_token_logits(self, rows: int) -> Callable[..., tuple[Tensor, Any]]:
         """A function of `run`'s arguments that gives logits and the cache. It holds until the weights change."""
@@ -85,7 +91,7 @@ class LanguageModel(Network):
 
         def logits(inputs: dict[str, Any], positions: Tensor | None = None) -> tuple[Tensor, Any]:
             hidden, output = self.run(inputs, positions, logits=product is None)
-            found = self._own_logits(output) if product is None else product(hidden / self.temperature)
-            return found, output.get("cache")
+            found = self.own_logits(output) if product is None else product(hidden / self.temperature)
+            return found, next((part for name, part in output.items() if name in CACHE_NAMES), None)
 
         return logits

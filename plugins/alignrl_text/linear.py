@@ -59,7 +59,8 @@ def fixed_weights(model: nn.Module, dtype: torch.dtype, rows: int, *, but: nn.Mo
 
 def narrow_frozen_weights(model: nn.Module, dtype: torch.dtype, *, but: nn.Module | None = None) -> None:
     """Store frozen linear layers in the precision that autocast would cast them to on every pass."""
+    spared = set() if but is None else set(but.parameters())
     for layer in linear_layers(model):
-        for weight in layer.parameters() if layer is not but else ():
-            if not weight.requires_grad:
+        for weight in layer.parameters():
+            if not weight.requires_grad and weight not in spared:
                 weight.data = weight.data.to(dtype)

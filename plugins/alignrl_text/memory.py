@@ -67,18 +67,25 @@ def estimate(options: ModelOptions, config: Any, run: Setup) -> dict[str, float]
     """The bytes that one process needs on its device, by what takes them."""
     shards, trust = run.processes.count if run.sharded else 1, options.trust_remote_code
 
-    def trained(parameters: int) -> float:
+    def trained(parameters: int, source: Any) -> float:
+        frozen = parameters if options.lora else 0
+        if options.keep_frozen and not options.lora and not isinstance(source, str):
+            frozen = sum(weight.numel() for weight in source.parameters() if not weight.requires_grad)
         # Weights, gradients and Adam's two moments in fp32, and a cast copy. Any model first loads whole in fp32.
-        return parameters * (4 if options.lora else max(4, 16 / shards + 2))
+        return 4 * frozen + (parameters - frozen) * max(4, 16 / shards + 2)
 
     policy = count_parameters(options.model, "task.model", trust)
     budget = options.micro_batch_tokens or default_token_budget(config, options, run.device)
-    parts = {"the model": trained(policy), "activations": budget * activation_bytes_per_token(config, options)}
+    parts = {
+        "the model": trained(policy, options.model),
+        "activations": budget * activation_bytes_per_token(config, options),
+    }
     if not options.lora and run.needs & {Need.ROLLOUTS, Need.REFERENCE}:
         parts["the reference"] = policy * run.dtype.itemsize
     if run.value is not None and run.value.reads == Need.TOKENS:
         source = getattr(run.value, "model", None)
-        parts["the critic"] = trained(policy if source is None else count_parameters(source, "value.model", trust))
+        critic = policy if source is None else count_parameters(source, "value.model", trust)
+        parts["the critic"] = trained(critic, options.model if source is None else source)
     for reward in run.rewards:
         if isinstance(reward, ModelReward) and Need.ROLLOUTS in run.needs:
             parts[f"the reward '{reward.title}'"] = 4 * count_parameters(

@@ -63,6 +63,14 @@ class Network(nn.Module):
         """Do some work with the weights. Under FSDP they exist only inside this call."""
         return work(*arguments)
 
+    @contextmanager
+    def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
+        before, self.dtype = self.dtype, dtype
+        try:
+            yield
+        finally:
+            self.dtype = before
+
     def lay_out(self, sequences: Sequences) -> Layout:
         return (packed_layout if self.shortcuts.packing else padded_layout)(sequences, self.device)
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,11 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from transformers.utils import logging
+from transformers.utils import CONFIG_NAME, cached_file, logging
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from alignrl import UserError
+from alignrl_text.adapters import is_adapted, merged, with_saved_adapter
 
 # Tokenizers with no limit of their own report a huge one.
 MAX_REAL_CONTEXT = 10**9
@@ -38,14 +40,29 @@ def _reading(source: Any, key: str) -> Iterator[None]:
         with hushed():
             yield
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        if "trust_remote_code" in str(error):
-            reason = f"It has code of its own. To run that, set {key.partition('.')[0]}.trust_remote_code=true."
-        elif not os.path.exists(source):  # noqa: PTH110 - Path raises on a very long name
-            reason = f"It is not a folder here, and the hub did not give it. Check the spelling. {reason}"
-        elif Path(source, "config.toml").exists():
-            reason = f"That is a run's folder. A finished run's model is in {Path(source, 'model')}."
-        raise UserError(f"Cannot load {key} '{source}'. {reason}") from error
+        raise UserError(f"Cannot load {key} '{source}'. {_cause(error, source, key)}") from error
+
+
+def _cause(error: Exception, source: Any, key: str) -> str:
+    """transformers raises only OSError and ValueError, so its words are what tells the causes apart."""
+    text = str(error).strip()
+    reason = text.partition("\n")[0] or type(error).__name__
+    if "trust_remote_code" in text:
+        return f"It has code of its own. To run that, set {key.partition('.')[0]}.trust_remote_code=true."
+    if "gated repo" in text:
+        page = re.search(r"access to it at (\S+?)\.?$", text, re.MULTILINE)
+        where = page[1] if page else "its page on the hub"
+        return f"It is a gated model. Ask for access at {where}, and then log in with `hf auth login` or set HF_TOKEN."
+    if kind := re.search(r"model type `(.*?)` but Transformers does not recognize", text):
+        return (
+            f"Its model type, '{kind[1]}', is unknown to transformers {transformers.__version__}. "
+            "If the model is newer than that, run: pip install --upgrade transformers"
+        )
+    if os.path.exists(os.path.join(source, "config.toml")):  # noqa: PTH110, PTH118 - Path raises on a very long name
+        return f"That is a run's folder. A finished run's model is in {Path(source, 'model')}."
+    if not os.path.exists(source) and re.search("not a local folder|couldn't connect|Repo id must", text):  # noqa: PTH110
+        return f"It is not a folder here, and the hub did not give it. Check the spelling. {reason}"
+    return reason
 
 
 def name_of(source: Any) -> str:
@@ -59,6 +76,14 @@ def adapter_base(source: Any) -> str | None:
     from peft import PeftConfig
 
     return PeftConfig.from_pretrained(source).base_model_name_or_path
+
+
+def hub_revision(source: Any) -> str | None:
+    """The commit that a model was just loaded from, if all of it came from the hub."""
+    if not isinstance(source, str) or Path(source).exists() or adapter_base(source):
+        return None
+    config = cached_file(source, CONFIG_NAME, local_files_only=True)
+    return Path(config).parent.name if config else None
 
 
 def load_config(source: Any, key: str, *, trust_remote_code: bool = False) -> Any:
@@ -91,17 +116,29 @@ def load_tokenizer(source: Any, key: str, *, trust_remote_code: bool = False) ->
 
 
 def load_model(
-    source: Any, auto_class: Any, key: str, *, trust_remote_code: bool = False, new_head: bool = False, **options: Any
+    source: Any,
+    auto_class: Any,
+    key: str,
+    *,
+    trust_remote_code: bool = False,
+    new_head: bool = False,
+    keep_frozen: bool = False,
+    **options: Any,
 ) -> Any:
-    """A model in fp32, whatever it was stored in, with any adapter merged into it. An object is copied.
+    """A model in fp32, whatever it was stored in, with any adapter merged into it. It shares nothing with its source.
 
+    With `keep_frozen`, an object keeps its frozen weights frozen, and a `PeftModel` stays one.
     Weights that the checkpoint lacks are an error, except outside the base model when `new_head` is set.
     """
     if not isinstance(source, str):
         if getattr(source, "_hf_peft_config_loaded", False):  # it would save its adapter and nothing else
             raise UserError(f"{key} has an adapter attached. Give the adapter's folder, or a PeftModel.")
+        if is_adapted(source) and not (hasattr(source, "get_base_model") and hasattr(source, "merge_and_unload")):
+            raise UserError(
+                f"{key} has an adapter that cannot be merged into its weights. Give a PeftModel of a kind such as LoRA."
+            )
         model = copy.deepcopy(source).float()
-        return (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).requires_grad_(True)
+        return model if keep_frozen else merged(model).requires_grad_(True)
     # Memory that loader threads allocate is of no use to this thread once it is freed.
     with _reading(source, key), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
         base = adapter_base(source)
@@ -114,12 +151,10 @@ def load_model(
         )
         missing = sorted(report["missing_keys"])
         if base is not None:
-            from peft import PeftModel
-
-            adapted = PeftModel.from_pretrained(model, source)
+            adapted = with_saved_adapter(model, source)
             supplied = adapted.active_peft_config.modules_to_save or ()
             missing = [name for name in missing if name.partition(".")[0] not in supplied]
-            model = adapted.merge_and_unload().requires_grad_(True)
+            model = merged(adapted).requires_grad_(True)
     if new_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
     if missing:
@@ -127,6 +162,9 @@ def load_model(
             f"{key} '{source}' is not a trained {type(model).__name__}: its checkpoint lacks {', '.join(missing[:3])}"
             f"{' and more' if len(missing) > 3 else ''}, which would be random."
         )
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if not tensor.untyped_storage().resizable():  # mapped from the file, so it would change when that does
+            tensor.data = tensor.data.clone()
     return model
 
 

@@ -20,27 +20,37 @@ STEP_COST_IN_PROMPT = 100
 # or as attending to this many in the cache.
 STEP_COST_IN_CACHE = 8192
 
+Sampled = tuple[list[list[int]], list[list[float]]]
+"""Each row's tokens, and the log-probs that they were drawn with."""
 
-def draw(logits: Tensor, uniforms: Tensor) -> Tensor:
-    """A token for each row, by inverting the softmax's cumulative sum. `torch.multinomial` takes far longer."""
-    tokens = []
+
+def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """A token for each row and its log-prob, by inverting the softmax's cumulative sum.
+
+    `torch.multinomial` takes far longer.
+    """
+    tokens, chances = [], []
     for rows in blocks(logits):
-        cumulative = logits[rows].softmax(-1, dtype=torch.float32).cumsum_(-1)
+        probabilities = logits[rows].softmax(-1, dtype=torch.float32)
+        cumulative = probabilities.cumsum(-1)
         total = cumulative[:, -1:]
         point = torch.minimum(uniforms[rows, None] * total, total.nextafter(torch.zeros_like(total)))
-        tokens.append(torch.searchsorted(cumulative, point, right=True)[:, 0])
-    return torch.cat(tokens).clamp_(max=logits.shape[1] - 1)
+        tokens.append(torch.searchsorted(cumulative, point, right=True).clamp_(max=logits.shape[1] - 1))
+        chances.append(probabilities.gather(1, tokens[-1]))
+    return torch.cat(tokens)[:, 0], torch.cat(chances)[:, 0].log()
 
 
-def _complete(decoder: Decoder, uniforms: Tensor, stop_ids: Set[int]) -> list[list[int]]:
+def _complete(decoder: Decoder, uniforms: Tensor, stop_ids: Set[int]) -> Sampled:
     completions: list[list[int]] = [[] for _ in uniforms]
+    logprobs: list[list[float]] = [[] for _ in uniforms]
     batch = list(range(len(uniforms)))
     unfinished = set(batch)
     for step in range(uniforms.shape[1]):
-        tokens = draw(decoder.logits, uniforms[:, step])
-        for row, token in zip(batch, tokens.tolist(), strict=True):
+        tokens, drawn_with = draw(decoder.logits, uniforms[:, step])
+        for row, token, logprob in zip(batch, tokens.tolist(), drawn_with.tolist(), strict=True):
             if row in unfinished:
                 completions[row].append(token)
+                logprobs[row].append(logprob)
                 if token in stop_ids:
                     unfinished.remove(row)
         if not unfinished or step + 1 == uniforms.shape[1]:
@@ -50,7 +60,7 @@ def _complete(decoder: Decoder, uniforms: Tensor, stop_ids: Set[int]) -> list[li
             decoder.keep(kept)
             batch, tokens, uniforms = [row for row in batch if row in unfinished], tokens[kept], uniforms[kept]
         decoder.advance(tokens)
-    return completions
+    return completions, logprobs
 
 
 def _chunks(prompts: Sequence[Ids], steps: int, budget: int, shortcuts: Shortcuts) -> list[list[int]]:
@@ -62,9 +72,9 @@ def _chunks(prompts: Sequence[Ids], steps: int, budget: int, shortcuts: Shortcut
     return within_budget([len(prompt) + steps for prompt in prompts], budget, STEP_COST_IN_PROMPT * steps, pads=pads)
 
 
-def sample(
+def sample_with_logprobs(
     model: LanguageModel, prompts: Sequence[Ids], uniforms: Tensor, stop_ids: Set[int], budget: int
-) -> list[list[int]]:
+) -> Sampled:
     """A completion for each prompt, ending at a stop id or after as many tokens as `uniforms` has columns.
 
     `uniforms[row, step]` decides that token, so a row's text does not depend on how the rows are batched.
@@ -72,14 +82,21 @@ def sample(
     """
     chunks = _chunks(prompts, uniforms.shape[1], budget, model.shortcuts)
 
-    def sample_chunks() -> dict[int, list[int]]:
-        completions: dict[int, list[int]] = {}
+    def sample_chunks() -> dict[int, tuple[list[int], list[float]]]:
+        rows: dict[int, tuple[list[int], list[float]]] = {}
         with gathered(model), decoding(model, max(map(len, chunks), default=1)) as start:
             for chunk in chunks:
                 found = _complete(start([prompts[row] for row in chunk]), uniforms[chunk].to(model.device), stop_ids)
-                completions.update(zip(chunk, found, strict=True))
-        return completions
+                rows.update(zip(chunk, zip(*found, strict=True), strict=True))
+        return rows
 
     with torch.no_grad():
-        completions = model(sample_chunks)
-    return [completions[row] for row in range(len(prompts))]
+        rows = model(sample_chunks)
+    return [rows[row][0] for row in range(len(prompts))], [rows[row][1] for row in range(len(prompts))]
+
+
+def sample(
+    model: LanguageModel, prompts: Sequence[Ids], uniforms: Tensor, stop_ids: Set[int], budget: int
+) -> list[list[int]]:
+    """The tokens alone."""
+    return sample_with_logprobs(model, prompts, uniforms, stop_ids, budget)[0]

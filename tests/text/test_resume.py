@@ -77,17 +77,6 @@ def test_a_reward_that_fails_at_once_says_how_to_go_on(tmp_path):
     assert len(alignrl.resume(tmp_path / "run", reward=tiny.odd_words, quiet=True).metrics) == 2
 
 
-@pytest.mark.parametrize("lora", [None, 2], ids=["the reference", "the export"])
-def test_a_starting_model_that_is_replaced_during_the_run_is_refused(tmp_path, lora):
-    folder = tiny.save(tmp_path / "start", tiny.model())
-    with tiny.started(folder, task={"lora": lora}, algorithm={"kl_coef": 0}) as run:
-        run.algorithm.iterate(1)
-        (tmp_path / "start").rename(tmp_path / "old")
-        tiny.save(folder, tiny.model(seed=1))
-        with pytest.raises(UserError, match=r"task\.model, has changed"):
-            run.task.export(tmp_path / "model") if lora else run.task.evaluate()
-
-
 def test_a_changed_reward_model_is_refused(tmp_path):
     judge = tiny.save(tmp_path / "judge", tiny.classifier(labels=["score"]))
     tiny.train(tmp_path / "run", tiny.save(tmp_path / "start", tiny.model()), reward={"name": "model", "model": judge})

@@ -73,7 +73,7 @@ def test_a_groups_prompt_counts_once_against_the_caches_budget(packing, monkeypa
     _, policy = packing
     batches, prompts = [], [[5] * 24] * 8 + [[6] * 24] * 8
     monkeypatch.setattr(
-        sampler, "_complete", lambda _, uniforms, __: batches.append(len(uniforms)) or [[]] * len(uniforms)
+        sampler, "_complete", lambda _, uniforms, __: batches.append(len(uniforms)) or [[[]] * len(uniforms)] * 2
     )
     sample(policy, prompts, torch.zeros(16, 4), set(), 2 * 24 + 16 * 4)
     assert batches == [16]
@@ -166,5 +166,5 @@ def test_a_capped_chat_completion_is_unfinished_and_whole():
 @given(st.lists(st.sampled_from([-math.inf, -3.0, 0.0, 50.0]), min_size=1, max_size=9).filter(lambda x: max(x) > -9))
 def test_an_impossible_token_is_never_drawn(logits):
     uniforms = torch.tensor([0.0, 0.5, 1 - 2**-24])
-    tokens = draw(torch.tensor(logits).expand(3, -1), uniforms)
+    tokens, _ = draw(torch.tensor(logits).expand(3, -1), uniforms)
     assert all(logits[token] > -math.inf for token in tokens)
