@@ -1,7 +1,8 @@
 from .answers import find_answer as find_answer
+from .chat import ChatTemplate as ChatTemplate
+from .chat import Renderer as Renderer
 from .checkable import ExactMatch as ExactMatch
 from .checkable import LengthReward as LengthReward
-from .codec import Codec as Codec
 from .data import Prompt as Prompt
 from .data import Row as Row
 from .data import read_rows as read_rows

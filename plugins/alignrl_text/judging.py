@@ -1,14 +1,15 @@
 """Asking the rewards about completions, and checking what they answer."""
 
 import copy
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from statistics import fmean
 from typing import Any, cast
 
 from alignrl import Reward, RewardError, UserError, describe
-from alignrl_text.codec import plain_text
+from alignrl_text.chat import plain_text
 from alignrl_text.data import Row, as_messages
 
 MAX_SCORE = 1e30
@@ -33,17 +34,43 @@ def titles(rewards: Sequence[Reward]) -> list[str]:
     return [r.title if counts[r.title] == 1 else f"{r.title}.{index}" for index, r in enumerate(rewards)]
 
 
-def judge(rewards: Sequence[Reward], completions: list[Completion]) -> None:
-    """Fill in the completions' scores."""
+def judge(rewards: Sequence[Reward], completions: list[Completion], groups: Sequence[Hashable] | None = None) -> None:
+    """Fill in the completions' scores. `groups` says which are compared, and by default those of one prompt are."""
     if not completions:
         return
     for reward, title in zip(rewards, titles(rewards), strict=True):
-        # It must not give a score of 0 to a sample that the weighted rewards do not apply to.
-        only_logged = not reward.weight and any(other.weight for other in rewards)
         for completion, score in zip(completions, _ask(reward, completions), strict=True):
             completion.rewards[title] = score
-            if score is not None and not only_logged:
-                completion.reward = (completion.reward or 0.0) + reward.weight * score
+    groups = [tuple(done.prompt_ids) for done in completions] if groups is None else groups
+    sums = weighted_sums(rewards, [done.rewards for done in completions], groups)
+    for completion, total in zip(completions, sums, strict=True):
+        completion.reward = total
+
+
+def weighted_sums(
+    rewards: Sequence[Reward], scores: Sequence[Mapping[str, float | None]], groups: Sequence[Hashable]
+) -> list[float | None]:
+    """Each sample's total, or None if no reward applies to it.
+
+    Leaving a missing score out of one sample's sum would read it as 0 beside the others in its group. So a reward that
+    some of a group lack gives all of them the mean of its scores, and cannot rank them.
+    """
+    weights = {title: reward.weight for reward, title in zip(rewards, titles(rewards), strict=True)}
+    # One that is only logged must not give a total of 0 to a sample that the others do not apply to.
+    weights = {title: weight for title, weight in weights.items() if weight} or weights
+    scored: dict[Hashable, list[int]] = defaultdict(list)
+    for at, group in enumerate(groups):
+        if any(scores[at][title] is not None for title in weights):
+            scored[group].append(at)
+    totals: dict[int, float] = defaultdict(float)
+    for members in scored.values():
+        for title, weight in weights.items():
+            known = [score for at in members if (score := scores[at][title]) is not None]
+            if known and len(known) < len(members):
+                known = [fmean(known)] * len(members)
+            for at, score in zip(members, known, strict=False):
+                totals[at] += weight * score
+    return [totals.get(at) for at in range(len(scores))]
 
 
 def _call(reward: Reward, completions: list[Completion]) -> Any:

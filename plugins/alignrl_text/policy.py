@@ -1,13 +1,14 @@
 """A trained text policy, ready to use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from alignrl import UserError
-from alignrl_text.codec import Codec
+from alignrl_text.chat import ChatTemplate, Renderer
 from alignrl_text.data import Prompt
 from alignrl_text.language_model import LanguageModel
 from alignrl_text.models import stop_ids, vocabulary_size
@@ -23,10 +24,20 @@ GREEDY_TEMPERATURE = 1e-6
 class TextPolicy:
     """`model` and `tokenizer` are the plain transformers objects, on the CPU until you move the model."""
 
-    def __init__(self, folder: Path, *, chat: str | bool = "auto", trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        chat: str | bool = "auto",
+        chat_template_kwargs: Mapping[str, Any] = {},
+        keep_markers: bool = True,
+        trust_remote_code: bool = False,
+    ) -> None:
         self.model = load_model(str(folder), AutoModelForCausalLM, "task.model", trust_remote_code=trust_remote_code)
         self.tokenizer = load_tokenizer(str(folder), "task.model", trust_remote_code=trust_remote_code)
-        self._codec = Codec(self.tokenizer, chat=chat is not False and self.tokenizer.chat_template is not None)
+        template = ChatTemplate(self.tokenizer, chat_template_kwargs)
+        self._renderer = Renderer(template, chat=chat is not False and template.exists)
+        self._keep_markers = keep_markers
         self._sampler = LanguageModel(
             self.model, self.model.device, torch.float32, vocabulary_size(self.tokenizer), 1.0
         )
@@ -38,14 +49,15 @@ class TextPolicy:
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts; for one prompt, use act")
         self._sampler.device, self._sampler.temperature = self.model.device, max(temperature, GREEDY_TEMPERATURE)
-        stops, encoded = stop_ids(self.model, self.tokenizer), self._codec.encode(prompts)
+        renderer, rows = self._renderer, [{"prompt": prompt} for prompt in prompts]
+        stops, encoded = stop_ids(self.model, self.tokenizer) | renderer.stop_ids(rows), renderer.encode(rows)
         longest, context = max(map(len, encoded), default=0), context_length(self.model.config)
         if longest >= context:
             raise UserError(f"A prompt has {longest} tokens, and the model reads {context}.")
         uniforms = torch.rand(len(prompts), min(max_new_tokens, context - longest))
         sampled = sample(self._sampler, encoded, uniforms, stops, CACHE_TOKENS)
         return [
-            self._codec.decode(prompt, prompt_ids, [token for token in ids if token not in stops])
+            renderer.decode(prompt, prompt_ids, ids[:-1] if ids[-1] in stops else ids, keep_markers=self._keep_markers)
             for prompt, prompt_ids, ids in zip(prompts, encoded, sampled, strict=True)
         ]
 

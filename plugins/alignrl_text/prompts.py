@@ -1,28 +1,20 @@
-"""Which rows a run trains on, in what order, and which it holds out."""
+"""A run's rows: their digest, their order, and fitting their prompts to the model."""
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeVar
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from alignrl import Setup, UserError, digest
-from alignrl_text.codec import Codec, plain_text, shortened, token_counts
-from alignrl_text.data import Row
+from alignrl_text.chat import HOW_TO_FIT, Renderer, shortened, token_counts
+from alignrl_text.data import Prompt, Row, selected
+from alignrl_text.data.packed import LazySequence
 
 T = TypeVar("T")
-MIN_HELD_OUT = 8
 LongPrompts = Literal["error", "drop", "truncate"]
-
-
-def prompt_hash(row: Row) -> float:
-    """A number in [0, 1) fixed by the prompt's words alone. A row with no prompt goes by its other text."""
-    text = plain_text(row["prompt"]) or plain_text(row.get("chosen") or row.get("completion") or "")
-    return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) / 2**64
 
 
 def rows_digest(rows: Sequence[Row]) -> str:
@@ -40,30 +32,6 @@ def rows_digest(rows: Sequence[Row]) -> str:
     return digest(
         json.dumps(rows[at : at + 10_000], default=fallback, skipkeys=True) for at in range(0, len(rows), 10_000)
     )
-
-
-@dataclass
-class Split:
-    train: list[Row]
-    held_out: list[Row]
-    """The rows to evaluate on, in an order that mixes them."""
-    description: str
-    """What `held_out` is, in words, for the summary."""
-    holds_out: bool = True
-    """False where `held_out` is only the training rows again."""
-
-
-def split_rows(rows: list[Row], eval_rows: list[Row] | None, share: float) -> Split:
-    """Hold rows out by a hash of the prompt, so that no seed, order or repeat can put a prompt on both sides."""
-    if eval_rows is not None:
-        return Split(rows, sorted(eval_rows, key=prompt_hash), "task.eval_data")
-    hashes = np.fromiter(map(prompt_hash, rows), np.float64, len(rows))
-    mixed, held = np.argsort(hashes, kind="stable"), hashes < share
-    if len(np.unique(hashes[held])) < MIN_HELD_OUT or held.all():
-        why = "there are too few to hold any out" if share else "task.eval_share is 0"
-        return Split(rows, [rows[index] for index in mixed], f"the training prompts, because {why}", False)
-    train = [row for row, is_held in zip(rows, held.tolist(), strict=True) if not is_held]
-    return Split(train, [rows[index] for index in mixed[: held.sum()]], "held-out prompts")
 
 
 def shuffled_stream(rows: Sequence[T], run: Setup) -> Callable[[int, int], list[T]]:
@@ -84,26 +52,37 @@ def shuffled_stream(rows: Sequence[T], run: Setup) -> Callable[[int, int], list[
 
 
 def fit_prompts(
-    rows: list[Row], codec: Codec, limit: int, reason: str, handling: LongPrompts, key: str, say: Callable[[str], None]
-) -> tuple[list[Row], int]:
-    """The rows with no prompt over `limit` tokens, and a bound on the longest. `reason` explains the limit."""
-    counts = token_counts([row["prompt"] for row in rows], codec.encode, limit)
+    rows: Sequence[Row],
+    renderer: Renderer,
+    limit: int,
+    reason: str,
+    handling: LongPrompts,
+    key: str,
+    say: Callable[[str], None],
+) -> tuple[Sequence[Row], Sequence[Row], int]:
+    """The rows with no prompt over `limit` tokens, the same rows before any cut, and a bound on the longest prompt.
+
+    `reason` explains the limit.
+    """
+
+    def truncated(row: Row) -> Prompt | None:
+        return shortened(row["prompt"], lambda prompt: len(renderer.encode([row | {"prompt": prompt}])[0]) <= limit)
+
+    are_over = f"of the {len(rows)} prompts in {key} are over {limit} tokens ({reason})"
+    counts = token_counts(rows, renderer.encode, limit, refusal=are_over if handling == "error" else "")
     long = np.flatnonzero(counts > limit).tolist()
     if not long:
-        return rows, int(counts.max())
-    found = f"{len(long)} of the {len(rows)} prompts in {key} are over {limit} tokens ({reason})"
+        return rows, rows, int(counts.max())
+    found = f"{len(long)} {are_over}"
     if handling == "error":
-        raise UserError(
-            f"{found}. The first is row {long[0] + 1}, and the longest has {counts.max()}. "
-            "Set task.long_prompts=drop or task.long_prompts=truncate."
-        )
-    cut = dict.fromkeys(long)
-    if handling == "truncate":
-        cut = {at: shortened(rows[at]["prompt"], lambda prompt: len(codec.encode([prompt])[0]) <= limit) for at in long}
-    dropped = sum(prompt is None for prompt in cut.values())
+        raise UserError(f"{found}. The first is row {long[0] + 1}, and the longest has {counts.max()}. {HOW_TO_FIT}")
+    cut = {at: truncated(rows[at]) if handling == "truncate" else None for at in long}
+    kept = np.delete(np.arange(len(rows)), [at for at in long if cut[at] is None])
+    dropped = len(rows) - len(kept)
     say(f"{found}: {len(long) - dropped} lost their start and {dropped} were dropped.")
     if dropped == len(rows):
         raise UserError(f"No prompt is left: {found}.")
-    kept = [row | {"prompt": cut[at]} if at in cut else row for at, row in enumerate(rows)]
-    longest = limit if dropped < len(long) else int(counts[counts <= limit].max())
-    return [row for row in kept if row["prompt"] is not None], longest
+    uncut = selected(rows, kept)
+    if dropped == len(long):
+        return uncut, uncut, int(counts[kept].max())
+    return LazySequence(lambda at: rows[at] | {"prompt": cut[at]} if at in cut else rows[at], kept), uncut, limit

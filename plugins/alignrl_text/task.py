@@ -1,6 +1,11 @@
 """Writing text as an MDP: the state is the text so far, and the action is the next token."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence, Set
+from datetime import date
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -11,13 +16,14 @@ from torch import Tensor, nn
 
 import alignrl
 from alignrl import Batch, Component, Metrics, Need, Rollout, Scores, Setup, State, Task, UserError
-from alignrl_text.codec import Codec, plain_text
-from alignrl_text.data import Row, read_rows
-from alignrl_text.judging import Completion, judge, titles
+from alignrl_text.chat import ChatTemplate, Renderer, plain_text
+from alignrl_text.data import Row, mapped, read_rows
+from alignrl_text.judging import Completion, judge, titles, weighted_sums
 from alignrl_text.options import TextOptions
-from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream, split_rows
+from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream
 from alignrl_text.rewards import PythonReward
 from alignrl_text.sequences import Sequences
+from alignrl_text.splits import NO_HASHES, load_trained, save_trained, split_rows
 
 if TYPE_CHECKING:
     from alignrl_text.models import Models
@@ -48,6 +54,10 @@ class TextTask(TextOptions, Task):
         Need.TOKENS,
     }
 
+    def model_post_init(self, context: Any) -> None:
+        self.trained = NO_HASHES
+        """What the model under evaluation was trained on."""
+
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         if Need.ROLLOUTS not in chosen["algorithm"].needs:
             return {}
@@ -61,6 +71,16 @@ class TextTask(TextOptions, Task):
                 "See: alignrl list rewards"
             )
 
+    def evaluating(self, run: alignrl.Run) -> None:
+        self.trained = load_trained(run.model_folder)
+        then = run.config["task"]
+        held_out = then["eval_share"] if then.get("eval_data", "none") == "none" else -1
+        if not self.trained.size and self.eval_data is None and self.eval_share > held_out:
+            raise UserError(
+                "This evaluation would hold out rows that the run was trained on. Leave task.eval_share as it was, "
+                "or give other rows as task.eval_data."
+            )
+
     def setup(self, run: Setup) -> None:
         """Read the data and the tokenizer. An algorithm that collects no rollouts calls `load_models` itself."""
         from alignrl_text.memory import check_memory
@@ -68,10 +88,9 @@ class TextTask(TextOptions, Task):
 
         self.run = run
         alignrl.use_huge_pages()
-        rows = read_rows(self.data, self.columns, say=run.say)
-        eval_rows = None
-        if self.eval_data is not None:
-            eval_rows = read_rows(self.eval_data, self.columns, key="task.eval_data", say=run.say)
+        read = partial(read_rows, columns=self.columns, say=run.say, version=self.data_version)
+        rows = read(self.data)
+        eval_rows = None if self.eval_data is None else read(self.eval_data, key="task.eval_data")
         self.digests = {"task.data": rows_digest(rows), "task.eval_data": rows_digest(eval_rows or [])}
 
         trust = self.trust_remote_code
@@ -85,30 +104,63 @@ class TextTask(TextOptions, Task):
         )
         if self.chat is True and tokenizer.chat_template is None:
             raise UserError("task.chat is true, but the model has no chat template.")
-        self.uses_chat = self.chat is not False and tokenizer.chat_template is not None
-        self.codec = Codec(tokenizer, chat=self.uses_chat)
+        template = ChatTemplate(
+            tokenizer, self.chat_template_kwargs, today=self.today, say=run.say, literal=self.data_version == 1
+        )
+        self.uses_chat = self.chat is not False and template.exists
+        self.renderer = Renderer(template, chat=self.uses_chat)
+        self.template_stop_ids = self.renderer.stop_ids(chain(rows, eval_rows or []))
         words = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
         self.digests["The tokenizer"] = alignrl.digest([repr(words), repr(tokenizer.chat_template)])
         if Need.ROLLOUTS not in run.needs:
-            self.split = split_rows(rows, eval_rows, self.eval_share)
+            self._split(rows, rows, eval_rows)
             return
 
-        rows, longest = self._fitted(rows, "task.data")
+        rows, uncut, longest = self._fitted(rows, "task.data")
         if eval_rows is not None:
-            eval_rows, longest_held_out = self._fitted(eval_rows, "task.eval_data")
+            eval_rows, _, longest_held_out = self._fitted(eval_rows, "task.eval_data")
             longest = max(longest, longest_held_out)
-        self.split = split_rows(rows, eval_rows, self.eval_share)
+        self._split(rows, uncut, eval_rows)
         self.stream = shuffled_stream(self.split.train, run)
         for reward in run.rewards:
             reward.setup(run)
-            reward.check_prompts([row["prompt"] for row in [*rows, *(eval_rows or [])]], self.max_new_tokens)
+            for source in filter(None, (rows, eval_rows)):
+                reward.check_prompts(mapped(itemgetter("prompt"), source), self.max_new_tokens)
         self.load_models(longest, self.max_new_tokens).check_tokens(
-            self.codec.encode([row["prompt"]])[0] for row in [*rows, *(eval_rows or [])]
+            self.renderer.encode([row])[0] for row in chain(rows, eval_rows or [])
         )
-        shown = tokenizer.decode(self.codec.encode([self.split.train[0]["prompt"]])[0])[-SHOWN_PROMPT_CHARACTERS:]
+        shown = tokenizer.decode(self.renderer.encode([self.split.train[0]])[0])[-SHOWN_PROMPT_CHARACTERS:]
         run.say(f"{len(self.split.train)} training prompts. The model sees the first as:\n{shown!r}")
 
-    def _fitted(self, rows: list[Row], key: str) -> tuple[list[Row], int]:
+    @property
+    def codec(self) -> Any:
+        """To be removed once its users say `renderer`."""
+        from types import SimpleNamespace
+
+        def encode(prompts: Any) -> Any:
+            return self.renderer.encode([{"prompt": prompt} for prompt in prompts])
+
+        return SimpleNamespace(tokenizer=self.renderer.tokenizer, encode=encode)
+
+    def today(self) -> date:
+        """The date for chat templates. It goes into the run's config, so a resume and an evaluation keep it."""
+        if self.template_date is None:
+            self.template_date = self.run.processes.gather(date.today().isoformat())[0]
+        return date.fromisoformat(self.template_date)
+
+    def _split(self, rows: Sequence[Row], uncut: Sequence[Row], eval_rows: Sequence[Row] | None) -> None:
+        inherited = load_trained(self.model)
+        if inherited.size:
+            self.digests["The starting model's list of training prompts"] = alignrl.digest([inherited.tobytes()])
+        trained = np.concatenate([inherited, self.trained])
+        by_conversation = self.split_by == "conversation"
+        self.split = split_rows(
+            rows, eval_rows, self.eval_share, uncut=uncut, by_conversation=by_conversation, trained=trained
+        )
+        if self.split.overlap:
+            self.run.say(f"{self.split.overlap} of the rows in task.eval_data have a prompt that is also trained on.")
+
+    def _fitted(self, rows: Sequence[Row], key: str) -> tuple[Sequence[Row], Sequence[Row], int]:
         if not any(row.get("prompt") for row in rows) and any(
             row.get("chosen") or row.get("completion") for row in rows
         ):
@@ -119,7 +171,7 @@ class TextTask(TextOptions, Task):
             raise UserError(f"There is no room for a prompt: {reason}.")
         if self.max_prompt_tokens is not None and self.max_prompt_tokens < limit:
             limit, reason = self.max_prompt_tokens, "task.max_prompt_tokens"
-        return fit_prompts(rows, self.codec, limit, reason, self.long_prompts, key, self.run.say)
+        return fit_prompts(rows, self.renderer, limit, reason, self.long_prompts, key, self.run.say)
 
     def load_models(self, prompt_tokens: int, new_tokens: int) -> "Models":
         """Load the policy, for prompts and completions of up to these many tokens."""
@@ -127,25 +179,30 @@ class TextTask(TextOptions, Task):
 
         if self.config.is_encoder_decoder:  # transformers would load the decoder of some, and drop their encoder
             raise UserError("task.model is not a causal language model: it has an encoder and a decoder.")
-        self.models = Models(self, self.run, self.codec.tokenizer, prompt_tokens, new_tokens)
+        self.models = Models(self, self.run, self.renderer.tokenizer, prompt_tokens, new_tokens)
+        self.unlisted_stop_ids = self.template_stop_ids - self.models.stop_ids
+        self.models.stop_ids |= self.template_stop_ids
         self.digests["The starting model, task.model,"] = self.models.start_digest
         return self.models
 
-    def _complete(self, rows: Sequence[Row], uniforms: np.ndarray) -> list[Completion]:
+    def _complete(self, rows: Sequence[Row], uniforms: np.ndarray, groups: Sequence[int]) -> list[Completion]:
         """Sample and judge a completion for each row."""
         from alignrl_text.sampler import sample
 
-        models, prompts = self.models, self.codec.encode([row["prompt"] for row in rows])
+        models, prompts = self.models, self.renderer.encode(rows)
         sampled = sample(
             models.policy, prompts, torch.from_numpy(uniforms), models.stop_ids, CACHE_BUDGET * models.budget
         )
         completions = []
         for row, prompt_ids, ids in zip(rows, prompts, sampled, strict=True):
             finished = ids[-1] in models.stop_ids
-            text = self.codec.decode(row["prompt"], prompt_ids, ids[:-1] if finished else ids)
-            completions.append(Completion(row, prompt_ids, ids, text, finished, {}))
+            prompt, words = row["prompt"], ids[:-1] if finished else ids
+            text = self.renderer.decode(prompt, prompt_ids, words, keep_markers=self.keep_markers)
+            if self.keep_markers:
+                prompt, text = self.renderer.with_prefill(prompt, prompt_ids, text)
+            completions.append(Completion(row | {"prompt": prompt}, prompt_ids, ids, text, finished, {}))
         with self.run.processes.together():
-            judge(self.run.rewards, completions)
+            judge(self.run.rewards, completions, groups)
         return completions
 
     def _uniforms(self, rows: int, *purpose: str | int) -> np.ndarray:
@@ -157,9 +214,10 @@ class TextTask(TextOptions, Task):
         share = self.run.processes.share(len(prompts))
         mine = range(share.start * group_size, share.stop * group_size)
         uniforms = self._uniforms(batch_size, "sampling", iteration)[mine.start : mine.stop]
-        completions = self._complete([prompts[place // group_size] for place in mine], uniforms)
+        groups = [place // group_size for place in mine]
+        completions = self._complete([prompts[group] for group in groups], uniforms, groups)
 
-        groups = [place // group_size for place, done in zip(mine, completions, strict=True) if done.reward is not None]
+        groups = [group for group, done in zip(groups, completions, strict=True) if done.reward is not None]
         scored = [done for done in completions if done.reward is not None]
         batch = _sequences(scored).as_batch(
             self.run.device,
@@ -201,9 +259,13 @@ class TextTask(TextOptions, Task):
         """The figures of `count` completions, of the rows in turn."""
         mine = self.run.processes.share(count)
         uniforms = self._uniforms(count, "evaluation")[mine.start : mine.stop]
-        completions = self._complete([rows[place % len(rows)] for place in mine], uniforms)
+        completions = self._complete([rows[place % len(rows)] for place in mine], uniforms, mine)
         kl = self.models.kl_to_start(_sequences(completions))
         samples = self._gathered([_shown(done) | {"kl": nats} for done, nats in zip(completions, kl, strict=True)])
+        # A row's samples may be on several processes, so only now can they be taken as a group.
+        groups = [place % len(rows) for place in range(count)]
+        totals = weighted_sums(self.run.rewards, [sample["rewards"] for sample in samples], groups)
+        samples = [sample | {"reward": total} for sample, total in zip(samples, totals, strict=True)]
         figures = self._figures(samples) | {"kl": _mean([sample["kl"] for sample in samples])}
         return figures | {"evaluated_on": self.split.description, "samples": samples}
 
@@ -238,13 +300,24 @@ class TextTask(TextOptions, Task):
 
     def export(self, folder: Path) -> None:
         self.models.export(folder)
+        if not self.run.processes.is_main:
+            return
+        save_trained(self.split.trained, folder)
+        if self.unlisted_stop_ids:
+            path = folder / "generation_config.json"
+            generation = json.loads(path.read_text(encoding="utf-8")) | {"eos_token_id": sorted(self.models.stop_ids)}
+            path.write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
+
+    def export_size(self) -> int:
+        return 4 * sum(weight.numel() for weight in self.models.policy.parameters())
 
     @classmethod
     def load_policy(cls, folder: Path) -> "TextPolicy":
         from alignrl_text.policy import TextPolicy
 
-        options = alignrl.Run(folder.parent).config["task"]
-        return TextPolicy(folder, chat=options["chat"], trust_remote_code=options["trust_remote_code"])
+        options = cls.earlier_values() | {"chat_template_kwargs": {}} | alignrl.Run(folder.parent).config["task"]
+        names = ("chat", "chat_template_kwargs", "keep_markers", "trust_remote_code")
+        return TextPolicy(folder, **{name: options[name] for name in names})
 
     def adopt(self, folder: Path) -> None:
         self.models.adopt(folder)

@@ -5,18 +5,27 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from alignrl import UserError
-from alignrl_text import Codec, codec
-from alignrl_text.prompts import split_rows
+from alignrl_text import ChatTemplate, Renderer
+from alignrl_text.chat import lengths
+from alignrl_text.splits import split_rows
 from tests.text import tiny
 from tests.text.tiny import ASSISTANT, BOS, EOS, USER
 
 LONG = " ".join(["w7"] * 60 + ["w8", "w9"])
 
 
+def renderer_of(tokenizer):
+    return Renderer(ChatTemplate(tokenizer), chat=tokenizer.chat_template is not None)
+
+
+def rows_of(prompts):
+    return [{"prompt": prompt} for prompt in prompts]
+
+
 @pytest.mark.parametrize("template", [None, tiny.TEMPLATE, "<bos> " + tiny.TEMPLATE])
 @pytest.mark.parametrize("prompt", ["w5 w6", ""])
 def test_a_prompt_has_exactly_one_bos(template, prompt):
-    [ids] = Codec(tiny.tokenizer(adds_bos=True, template=template), chat=template is not None).encode([prompt])
+    [ids] = renderer_of(tiny.tokenizer(adds_bos=True, template=template)).encode(rows_of([prompt]))
     assert ids[0] == BOS and ids.count(BOS) == 1
 
 
@@ -26,13 +35,13 @@ def test_a_tokenizers_closing_eos_stays_out_of_the_prompt():
     words.backend_tokenizer.post_processor = processors.TemplateProcessing(
         single="<bos> $A <eos>", special_tokens=marks
     )
-    assert Codec(words, chat=False).encode(["w5", "<bos> w5"]) == [[BOS, 5], [BOS, 5]]
+    assert renderer_of(words).encode(rows_of(["w5", "<bos> w5"])) == [[BOS, 5], [BOS, 5]]
 
 
 def test_a_completion_keeps_the_space_that_its_tokenizer_would_drop():
     core = Tokenizer(models.WordLevel({"▁it": 0, "▁was": 1, "n't": 2}, "▁it"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    assert Codec(PreTrainedTokenizerFast(tokenizer_object=core), chat=False).decode("it", [0], [1, 2]) == " wasn't"
+    assert renderer_of(PreTrainedTokenizerFast(tokenizer_object=core)).decode("it", [0], [1, 2]) == " wasn't"
 
 
 def test_prompts_past_the_context_are_counted_before_training(tmp_path):
@@ -62,11 +71,11 @@ def test_conversations_need_a_chat_template():
     st.lists(st.lists(st.sampled_from(["w5", "é", "<eos>"]), max_size=9).map(" ".join), min_size=1), st.integers(1, 30)
 )
 def test_token_counts_never_fall_short_and_are_exact_past_the_limit(prompts, limit):
-    encode = Codec(tiny.tokenizer(template=tiny.TEMPLATE), chat=True).encode
+    encode = renderer_of(tiny.tokenizer(template=tiny.TEMPLATE)).encode
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(codec, "ALWAYS_COUNTED", 0)
-        counts = codec.token_counts(prompts, encode, limit)
-    for count, ids in zip(counts, encode(prompts), strict=True):
+        patch.setattr(lengths, "ALWAYS_COUNTED", 0)
+        counts = lengths.token_counts(rows_of(prompts), encode, limit)
+    for count, ids in zip(counts, encode(rows_of(prompts)), strict=True):
         assert count == len(ids) or len(ids) <= count <= limit
 
 

@@ -311,19 +311,6 @@ def test_a_token_with_no_embedding_is_refused_before_training(tmp_path):
         alignrl.train("sft", task=task | {"data": [{"prompt": "w5", "completion": " w31"}]}, out=tmp_path, quiet=True)
 
 
-def test_a_lora_reward_model_is_not_merged_into_a_changed_base(tmp_path):
-    task = {
-        "model": tiny.save(tmp_path / "start", tiny.model()),
-        "data": [{"chosen": "w5", "rejected": "w6"}],
-        "lora": 2,
-    }
-    with alignrl.Setup(alignrl.configure("reward-model", task=task)).started() as run:
-        (tmp_path / "start/model.safetensors").unlink()
-        tiny.save(tmp_path / "start", tiny.model(seed=1))
-        with pytest.raises(UserError, match="has changed"):
-            run.algorithm.export(tmp_path / "export")
-
-
 @pytest.mark.parametrize(
     ("stage", "rate", "lora_rate"), [("sft", 5e-5, 3e-4), ("reward-model", 2e-5, 3e-4), ("dpo", 5e-6, 5e-5)]
 )

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Protocol
 
 from alignrl import UserError
-from alignrl_text.codec import TOKENIZER_BATCH, plain_text, shortened
+from alignrl_text.chat import HOW_TO_FIT, batches, plain_text, refuse_huge_rows, shortened
 from alignrl_text.data import Prompt, Row
 from alignrl_text.prompts import LongPrompts
 from alignrl_text.sequences import Ids
@@ -19,7 +20,7 @@ class Piece:
     prompt: Ids
     completion: Ids
     untrained: tuple[tuple[int, int], ...] = ()
-    """The stretches of the completion that are the other speaker's, as start and stop."""
+    """The stretches of the completion that are only context, as start and stop."""
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.completion)
@@ -27,6 +28,12 @@ class Piece:
     @property
     def trained_tokens(self) -> int:
         return len(self.completion) - sum(stop - start for start, stop in self.untrained)
+
+    def trained_stretches(self) -> list[Ids]:
+        edges = [0, *chain.from_iterable(self.untrained), len(self.completion)]
+        return [
+            self.completion[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
+        ]
 
 
 Side = list[Piece]
@@ -40,15 +47,16 @@ def pieces_of(examples: Sequence[Example]) -> list[Piece]:
 
 
 def longest(examples: Sequence[Example]) -> int:
-    return max(map(len, pieces_of(examples)))
+    return max(map(len, pieces_of(examples)), default=0)
 
 
 class Encoder(Protocol):
-    def encode(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[Side]: ...
+    def encode(self, rows: Sequence[Row], part: str) -> list[Side]:
+        """A side is empty if it has no reply to train on."""
 
-    def prompt_tokens(self, prompt: Prompt) -> int: ...
+    def prompt_tokens(self, row: Row) -> int: ...
 
-    def cut(self, prompt: Prompt, completion: Prompt, limit: int) -> Side:
+    def cut(self, row: Row, part: str, limit: int) -> Side:
         """The side less as much of the completion's end as it must lose. Empty if none of it can stay."""
 
 
@@ -64,25 +72,27 @@ class Fitter:
     handling: LongPrompts
     say: Callable[[str], None]
     counts: Counter[str] = field(default_factory=Counter)
-    """How many rows were truncated, dropped as too long, and dropped as identical."""
+    """How many rows were truncated, and how many were left out for each reason."""
 
     def fit(self, rows: Sequence[Row], key: str) -> list[Example]:
         """An example for each row, empty if the row is dropped."""
-        examples = [
-            example
-            for start in range(0, len(rows), TOKENIZER_BATCH)
-            for example in self._encode(rows[start : start + TOKENIZER_BATCH])
-        ]
-        long = [at for at, row in enumerate(rows) if longest([examples[at]]) > self.limit or self._over(row["prompt"])]
         limits = f"{self.limit} tokens ({self.reason})"
         if self.prompt_limit is not None:
             limits += f", or have a prompt over {self.prompt_limit} (task.max_prompt_tokens)"
-        found = f"{len(long)} of the {len(rows)} rows in {key} are over {limits}"
+        are_over, texts = f"of the {len(rows)} rows in {key} are over {limits}", ["prompt", *self.parts]
+        if self.handling == "error":
+            refuse_huge_rows(rows, texts, lambda row: longest(self._encode([row])), self.limit, are_over)
+        in_batches = batches(rows, lambda row: sum(len(plain_text(row[text])) for text in texts))
+        examples = [example for batch in in_batches for example in self._encode(batch)]
+        if unweighted := examples.count([]):
+            self.say(f"Left out {unweighted} of the rows in {key}, whose replies all have a weight of 0.")
+            self.counts.update(zero_weight=unweighted)
+        long = [at for at, one in enumerate(examples) if one and (longest([one]) > self.limit or self._over(rows[at]))]
+        found = f"{len(long)} {are_over}"
         if long and self.handling == "error":
             opening = plain_text(rows[long[0]]["prompt"] or rows[long[0]][self.parts[0]])
             raise UserError(
-                f"{found}. The longest has {longest(examples)}, and the first starts {opening!r:.60}. "
-                "Set task.long_prompts=drop or task.long_prompts=truncate."
+                f"{found}. The longest has {longest(examples)}, and the first starts {opening!r:.60}. {HOW_TO_FIT}"
             )
         losses = Counter[str]()
         for at in long:
@@ -104,27 +114,32 @@ class Fitter:
         return [[] if at in same else example for at, example in enumerate(examples)]
 
     def _encode(self, rows: Sequence[Row]) -> list[Example]:
-        prompts = [row["prompt"] for row in rows]
-        sides = [self.encoder.encode(prompts, [row[part] for row in rows]) for part in self.parts]
-        return [list(example) for example in zip(*sides, strict=True)]
+        sides = [self.encoder.encode(rows, part) for part in self.parts]
+        return [list(example) if all(example) else [] for example in zip(*sides, strict=True)]
 
-    def _over(self, prompt: Prompt) -> bool:
-        return self.prompt_limit is not None and self.encoder.prompt_tokens(prompt) > self.prompt_limit
+    def _over(self, row: Row) -> bool:
+        return self.prompt_limit is not None and self.encoder.prompt_tokens(row) > self.prompt_limit
 
     def _truncated(self, row: Row) -> tuple[Example, list[str]]:
         """The prompt loses its start. Where that leaves it under a quarter of the room, completions lose their end."""
-        size, prompt = self.encoder.prompt_tokens, row["prompt"]
+        prompt = row["prompt"]
+
+        def size(start: Prompt) -> int:
+            return self.encoder.prompt_tokens(row | {"prompt": start})
 
         def whole(start: Prompt) -> Example:
             return self._encode([row | {"prompt": start}])[0]
 
-        start = shortened(prompt, lambda start: not self._over(start) and longest([whole(start)]) <= self.limit)
+        def longest_start(fits: Callable[[Prompt], bool]) -> Prompt | None:
+            return shortened(prompt, lambda start: not self._over(row | {"prompt": start}) and fits(start))
+
+        start = longest_start(lambda start: longest([whole(start)]) <= self.limit)
         least = min(size(prompt), self.limit // 4, self.prompt_limit or self.limit)
         if start is None or size(start) < least:
-            start = shortened(prompt, lambda start: not self._over(start) and size(start) <= self.limit // 2) or start
+            start = longest_start(lambda start: size(start) <= self.limit // 2) or start
         if start is None and prompt:
             return [], []
         start = start or ""
-        example = [self.encoder.cut(start, row[part], self.limit) for part in self.parts]
+        example = [self.encoder.cut(row | {"prompt": start}, part, self.limit) for part in self.parts]
         lost = ["start"] * (start != prompt) + ["end"] * (example != whole(start))
         return example if all(example) else [], lost

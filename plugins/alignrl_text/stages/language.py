@@ -1,10 +1,8 @@
 """The stages that tune the text task's own policy: SFT and DPO."""
 
-import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
@@ -12,9 +10,10 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from alignrl import Metrics, Need
-from alignrl_text.data import Conversation, Row
+from alignrl_text.chat import ends_in_prefill
+from alignrl_text.data import Conversation, Row, is_undesirable
 from alignrl_text.sequences import Sequences
-from alignrl_text.stages.examples import Example, longest, pieces_of
+from alignrl_text.stages.examples import Example, Side, longest, pieces_of
 from alignrl_text.stages.loop import Figures, Supervised
 from alignrl_text.stages.pairs import Pairwise
 from alignrl_text.stages.replies import ReplyEncoder
@@ -22,12 +21,13 @@ from alignrl_text.stages.replies import ReplyEncoder
 UNJUDGED_SAMPLES = 8
 """With no reward to average, an evaluation's completions are only there to be read."""
 SHOWN_CHARACTERS = 500
+SHOWN_REPLIES = 3
 
 
 class PolicyStage(Supervised):
     def prepare(self) -> Iterable[nn.Parameter]:
         task, run = self.task, self.run
-        encoder = ReplyEncoder(task.codec)
+        encoder = ReplyEncoder(task.renderer)
         self.read(encoder, task.context)
         tokens = max(longest(self.examples), longest(self.held_out), self._choose_prompts(encoder))
         for reward in run.rewards:
@@ -37,14 +37,18 @@ class PolicyStage(Supervised):
         self.models.check_tokens(
             [*piece.prompt, *piece.completion] for piece in pieces_of([*self.examples, *self.held_out])
         )
-        self.new_stops = encoder.turn_ends - self.models.stop_ids
-        self.models.stop_ids |= self.new_stops
-        first, decode = self.examples[0][0][0], task.codec.tokenizer.decode
-        run.say(
-            f"In the first row the model reads {decode(list(first.prompt))[-SHOWN_CHARACTERS:]!r}\n"
-            f"and is scored on {decode(list(first.completion))[:SHOWN_CHARACTERS]!r}"
-        )
+        self._show(self.examples[0][0])
         return task.parameters()
+
+    def _show(self, side: Side) -> None:
+        decode = self.task.renderer.tokenizer.decode
+        replies = [decode(list(ids))[:SHOWN_CHARACTERS] for piece in side for ids in piece.trained_stretches()]
+        scored = ", and later on ".join(map(repr, replies[:SHOWN_REPLIES]))
+        more = f", and on {len(replies) - SHOWN_REPLIES} more" * (len(replies) > SHOWN_REPLIES)
+        self.run.say(
+            f"In the first row the model reads {decode(list(side[0].prompt))[-SHOWN_CHARACTERS:]!r}\n"
+            f"and is scored on {scored}{more}"
+        )
 
     def _choose_prompts(self, encoder: ReplyEncoder) -> int:
         """Find held-out prompts that leave room to be completed. Returns the most tokens that this can take."""
@@ -53,7 +57,7 @@ class PolicyStage(Supervised):
         for row in task.split.held_out:
             if len(self.prompts) == task.eval_samples:
                 break
-            tokens = encoder.prompt_tokens(row["prompt"]) + task.max_new_tokens
+            tokens = encoder.prompt_tokens(row) + task.max_new_tokens
             if tokens <= task.context and (row["prompt"] or not task.uses_chat):
                 self.prompts.append(row)
                 most = max(most, tokens)
@@ -95,14 +99,6 @@ class PolicyStage(Supervised):
         sampled = task.evaluate_on(self.prompts, min(task.eval_samples, UNJUDGED_SAMPLES))
         return figures | {name: sampled[name] for name in ("kl", "length", "finished", "samples")}
 
-    def export(self, folder: Path) -> None:
-        """A base model does not know that its template's end of turn is where to stop, so the export says so."""
-        super().export(folder)
-        if self.new_stops and self.run.processes.is_main:
-            path = folder / "generation_config.json"
-            generation = json.loads(path.read_text(encoding="utf-8")) | {"eos_token_id": sorted(self.models.stop_ids)}
-            path.write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
-
 
 class SFT(PolicyStage):
     """Supervised fine-tuning: the mean negative log-prob of the completions' tokens, and of none of the prompts'."""
@@ -116,6 +112,9 @@ class SFT(PolicyStage):
     turns: Literal["auto", "all", "last"] = "auto"
     """Which of the assistant's turns to train: `auto` is all of a whole conversation's, and none inside a `prompt`."""
 
+    def is_wanted(self, row: Row) -> bool:
+        return self.task.data_version == 1 or not is_undesirable(row)
+
     def shaped(self, row: Row) -> Row:
         if "completion" not in row:
             return row | {"completion": row["chosen"]} if "chosen" in row else row
@@ -124,9 +123,15 @@ class SFT(PolicyStage):
             self.turns == "all" or (self.turns == "auto" and isinstance(row, Conversation))
         ):
             return row
+        turns = [*prompt, *row["completion"]]
+        if ends_in_prefill(prompt) and turns[len(prompt)]["role"] == "assistant":
+            prefill = turns.pop(len(prompt) - 1)["content"]
+            turns[len(prompt) - 1] = turns[len(prompt) - 1] | {"content": prefill + row["completion"][0]["content"]}
         roles = [turn["role"] for turn in prompt]
         first = next((at for at in range(1, len(roles)) if roles[at - 1 : at + 1] == ["user", "assistant"]), len(roles))
-        return row | {"prompt": prompt[:first], "completion": [*prompt[first:], *row["completion"]]}
+        if first == len(roles):
+            return row
+        return row | {"prompt": turns[:first], "completion": turns[first:]}
 
     def units(self, examples: Sequence[Example]) -> int:
         return sum(piece.trained_tokens for piece in pieces_of(examples))

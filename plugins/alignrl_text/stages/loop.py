@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar
@@ -14,15 +14,22 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from alignrl import Algorithm, Component, Iteration, Metrics, Need, Optimizer, OptimizerOptions, Setup, State, UserError
-from alignrl_text.codec import plain_text
+from alignrl_text.chat import plain_text
 from alignrl_text.data import Row
-from alignrl_text.prompts import prompt_hash, shuffled_stream
+from alignrl_text.prompts import shuffled_stream
 from alignrl_text.sharding import evened
+from alignrl_text.splits import row_hashes
 from alignrl_text.stages.examples import Encoder, Example, Fitter, pieces_of
 from alignrl_text.task import TextTask
 
 FEW_ITERATIONS = 100
 MOST_DEFAULT_EPOCHS = 3
+LEFT_OUT = {
+    "too_long": "are too long",
+    "identical": "are identical pairs",
+    "false_label": "have the label false",
+    "zero_weight": "have only replies with a weight of 0",
+}
 Figures = dict[str, NDArray[np.float64]]
 
 
@@ -67,6 +74,10 @@ class Supervised(OptimizerOptions, Algorithm):
         """The row as this stage trains on it."""
         return row
 
+    def is_wanted(self, row: Row) -> bool:
+        """False for a row whose label says that this stage must not learn from it."""
+        return True
+
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         adapted = getattr(chosen["task"], "trains_adapter", False)
         return {"algorithm": {"learning_rate": self.lora_learning_rate}} if adapted else {}
@@ -79,12 +90,16 @@ class Supervised(OptimizerOptions, Algorithm):
         super().setup(run)
         assert isinstance(run.task, TextTask)
         self.task, split = run.task, run.task.split
-        self.rows = {"task.data": split.train}
+        train = [*filter(self.is_wanted, split.train)]
+        held_out = [*filter(self.is_wanted, split.held_out)] if split.holds_out else []
+        self.training_rows, self.counts = len(train), Counter[str]()
+        if unwanted := len(split.train) + len(split.held_out) * split.holds_out - len(train) - len(held_out):
+            run.say(f"Left out {unwanted} rows whose label is false.")
+            self.counts.update(false_label=unwanted)
+        rows = {"task.data": train + held_out}
         if self.task.eval_data is not None:
-            self.rows["task.eval_data"] = split.held_out
-        elif split.holds_out:
-            self.rows["task.data"] = [*split.train, *split.held_out]
-        self.rows = {key: self._checked(rows, key) for key, rows in self.rows.items()}
+            rows = {"task.data": train, "task.eval_data": held_out}
+        self.rows = {key: self._checked(rows[key], key) for key in rows}
         self.optimizer = Optimizer(self, [(self.prepare(), None)], run)
         self.stream, self.steps = shuffled_stream(self.examples, run), 0
         self.rows_per_step = min(self.batch_size, len(self.examples))
@@ -109,17 +124,15 @@ class Supervised(OptimizerOptions, Algorithm):
             limit, reason = self.max_tokens, "algorithm.max_tokens"
         fitter = Fitter(encoder, self.parts, limit, reason, task.max_prompt_tokens, task.long_prompts, self.run.say)
         fitted = [pair for key, rows in self.rows.items() for pair in zip(rows, fitter.fit(rows, key), strict=True)]
-        trained = len(task.split.train)
+        trained = self.training_rows
         held_out = [(row, example) for row, example in fitted[trained if task.split.holds_out else 0 :] if example]
         self.examples = [example for _, example in fitted[:trained] if example]
         self.held_out = [example for _, example in held_out]
-        self.held_out_prompts = [prompt_hash(row) for row, _ in held_out]
-        self.counts = {"trained": len(self.examples), "evaluated": len(held_out), **fitter.counts}
+        self.held_out_prompts = row_hashes([row for row, _ in held_out])[1].tolist()
+        self.counts.update(fitter.counts)
         if not self.examples or not held_out:
-            raise UserError(
-                f"No row is left to {'evaluate' if self.examples else 'train'} on: {fitter.counts['too_long']} are "
-                f"too long, and {fitter.counts['identical']} are identical pairs."
-            )
+            causes = ", and ".join(f"{self.counts[name]} {why}" for name, why in LEFT_OUT.items() if self.counts[name])
+            raise UserError(f"No row is left to {'evaluate' if self.examples else 'train'} on: {causes}.")
 
     def _plan(self) -> None:
         settings, per_epoch = self.run.settings, len(self.examples) / self.rows_per_step
@@ -168,7 +181,8 @@ class Supervised(OptimizerOptions, Algorithm):
     def evaluate(self) -> Metrics:
         means, figures = self._measure(self.held_out, learn=False)
         means |= self.derived(means, figures)
-        return {**means, "evaluated_on": self.task.split.description.replace("prompts", "rows"), "rows": self.counts}
+        rows = {"trained": len(self.examples), "evaluated": len(self.held_out), **self.counts}
+        return {**means, "evaluated_on": self.task.split.description.replace("prompts", "rows"), "rows": rows}
 
     def state(self) -> State:
         return {"optimizer": self.optimizer.state(), "steps": self.steps}

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 import alignrl
 from alignrl import State, Task
-from alignrl_text.data import Prompt, as_messages
+from alignrl_text.data import Row, as_messages
 from alignrl_text.sequences import within_budget
+from alignrl_text.splits import save_trained
 from alignrl_text.stages.examples import Example, Piece, Side, longest, pieces_of
 from alignrl_text.stages.pairs import Pairwise
 
@@ -43,7 +44,7 @@ class RewardModel(Pairwise):
             self.run.say("The reward table is left out: a reward model learns from the pairs alone.")
         self.scorer = ScoringModel(self.task, self.run, self._text_format())
         self.read(_TextEncoder(self.scorer.classifier), self.scorer.classifier.context)
-        first = self.task.codec.tokenizer.decode(list(self.examples[0][0][0].completion))
+        first = self.task.renderer.tokenizer.decode(list(self.examples[0][0][0].completion))
         self.run.say(f"The model sees the first chosen text as:\n{first!r:.1000}")
         return self.scorer.classifier.parameters()
 
@@ -68,6 +69,11 @@ class RewardModel(Pairwise):
 
     def export(self, folder: Path) -> None:
         self.scorer.export(folder)
+        if self.run.processes.is_main:
+            save_trained(self.task.split.trained, folder)
+
+    def export_size(self) -> int:
+        return 4 * sum(weight.numel() for weight in self.scorer.classifier.parameters())
 
     def adopt(self, folder: Path) -> None:
         self.scorer.adopt(folder)
@@ -96,15 +102,16 @@ class _TextEncoder:
     def __init__(self, classifier: "Classifier") -> None:
         self.classifier = classifier
 
-    def encode(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[Side]:
-        return [[Piece((), array("i", ids))] for ids in self.classifier.encode(prompts, completions)]
+    def encode(self, rows: Sequence[Row], part: str) -> list[Side]:
+        encoded = self.classifier.encode([row["prompt"] for row in rows], [row[part] for row in rows])
+        return [[Piece((), array("i", ids))] for ids in encoded]
 
-    def prompt_tokens(self, prompt: Prompt) -> int:
-        return len(self.classifier.encode([prompt], [""])[0])
+    def prompt_tokens(self, row: Row) -> int:
+        return len(self.encode([row | {"completion": ""}], "completion")[0][0])
 
-    def cut(self, prompt: Prompt, completion: Prompt, limit: int) -> Side:
+    def cut(self, row: Row, part: str, limit: int) -> Side:
         """Words are cut, not tokens, since the score is read at the markers that close the text."""
-        turns = as_messages(completion, "assistant")
+        turns = as_messages(row[part], "assistant")
 
         def opening(characters: int) -> Side:
             kept: list[dict[str, Any]] = []
@@ -112,9 +119,9 @@ class _TextEncoder:
                 if characters > 0 or not kept:
                     kept.append(turn | {"content": turn["content"][:characters]})
                 characters -= len(turn["content"])
-            return self.encode([prompt], [kept[0]["content"] if isinstance(completion, str) else kept])[0]
+            return self.encode([row | {part: kept[0]["content"] if isinstance(row[part], str) else kept}], part)[0]
 
-        if len((whole := self.encode([prompt], [completion])[0])[0]) <= limit:
+        if len((whole := self.encode([row], part)[0])[0]) <= limit:
             return whole
         total = sum(len(turn["content"]) for turn in turns)
         fitting = bisect.bisect_left(range(total), True, key=lambda characters: len(opening(characters)[0]) > limit)

@@ -31,7 +31,7 @@ class ScoringModel:
         self.start = StartingModel(model, task.model, self._load, _trunk_digest)
         self.start_digest, self._base_weights = self.start.digest, [] if run.sharded else list(model.parameters())
         model = unwrapped(model)
-        self.classifier = Classifier(model, task.codec.tokenizer, run.device, run.dtype, chat=task.uses_chat)
+        self.classifier = Classifier(model, task.renderer.tokenizer, run.device, run.dtype, chat=task.uses_chat)
         if task.lora:
             add_lora(model.base_model, task)
             for name, weight in model.base_model.named_parameters():

@@ -1,0 +1,20 @@
+"""Messages to token ids and back. This is the only code that knows chat templates."""
+
+from alignrl_text.chat.lengths import HOW_TO_FIT, refuse_huge_rows, shortened, token_counts
+from alignrl_text.chat.renderer import Renderer, Reply
+from alignrl_text.chat.template import ChatTemplate, ends_in_prefill
+from alignrl_text.chat.text import batches, plain_text, tokenize
+
+__all__ = [
+    "HOW_TO_FIT",
+    "ChatTemplate",
+    "Renderer",
+    "Reply",
+    "batches",
+    "ends_in_prefill",
+    "plain_text",
+    "refuse_huge_rows",
+    "shortened",
+    "token_counts",
+    "tokenize",
+]

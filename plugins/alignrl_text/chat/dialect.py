@@ -1,0 +1,141 @@
+"""How one chat template wants its messages, and how it writes a reply. All of it is learned by trying the template."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any
+
+from alignrl import UserError
+from alignrl_text.chat.text import REASONING_FIELDS, Message, reasoning_of
+
+MARK = "ALIGNRLPROBE"
+"""A word to look for in what the template writes."""
+QUESTION: Message = {"role": "user", "content": "?"}
+ANSWER: Message = {"role": "assistant", "content": MARK}
+TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {"description": ".", "parameters": {"type": "object", "properties": {}}},
+}
+THINKING_ON = {"enable_thinking": True, "thinking": True}
+"""The variables with which templates switch reasoning on."""
+THINK_TAGS = ("<think>", "</think>")
+_REASONING_TAG = re.compile(r"</?((?:\w+:)?(?:think|thinking|thought|reasoning))>")
+
+
+def shared_start(*texts: str) -> str:
+    """What the texts all begin with, up to the last whole tag."""
+    return re.sub(r"<[^<>\s]*\Z", "", commonprefix(texts))  # noqa: RUF071
+
+
+def _block_of(opener: str, closer: str) -> tuple[str, str]:
+    return f"{opener}\n", f"\n{closer}\n\n"
+
+
+def _calling(count: int, arguments: Any) -> Message:
+    call = {"type": "function", "id": "123456789", "function": {"name": MARK, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call] * count}
+
+
+class Dialect:
+    """`apply` renders messages with the template whose text is `source`."""
+
+    def __init__(self, source: str, apply: Callable[..., str]) -> None:
+        self._apply = apply
+        self.content_in_parts = self.arguments_as_text = False
+        self.reasoning_field: str | None = None
+        """The key under which the template reads a turn's reasoning."""
+        self.block = _block_of(*THINK_TAGS)
+        """What it writes before and after reasoning."""
+        self.thinks = False
+        """Whether it knows of reasoning at all."""
+
+        in_parts = ANSWER | {"content": [{"type": "text", "text": MARK}]}
+        self.content_in_parts = MARK not in self._try(ANSWER) and MARK in self._try(in_parts, parts=True)
+        arguments = {"key": "value"}
+        call = self._try(_calling(1, arguments))
+        self.arguments_as_text = MARK not in call or str(arguments) in call
+        self._learn_reasoning(source)
+
+        self.ending = self._try(ANSWER).partition(MARK)[2]
+        """What follows the last reply's words."""
+        self.inner_ending = self._try(ANSWER, QUESTION).partition(MARK)[2]
+        """What follows them when the conversation goes on."""
+        self.always_prompts = self._try(ANSWER) == self._try(ANSWER, add_generation_prompt=True)
+        """Whether it ignores `add_generation_prompt`, so that `ending` may run on into the next turn."""
+        calls = (self._try(*self.adapted([_calling(count, arguments)])) for count in (2, 1))
+        self.calls = next(filter(None, calls), "").partition(MARK)[2]
+        """The rest of a reply that calls tools, from the first call's name."""
+
+    def _try(self, *turns: Message, parts: bool = False, **variables: Any) -> str:
+        """The turns after a question. Empty if the template refuses them."""
+        messages = [QUESTION, *turns]
+        with suppress(UserError):
+            return self._apply([*map(_in_parts, messages)] if parts or self.content_in_parts else messages, **variables)
+        return ""
+
+    def _learn_reasoning(self, source: str) -> None:
+        [call] = self.adapted([_calling(1, {})])
+        for turn in (ANSWER, call):  # some templates show reasoning only before a call
+            without = self._try(turn, **THINKING_ON)
+            for field in REASONING_FIELDS:
+                before, found, after = self._try(turn | {field: f"{MARK}why"}, **THINKING_ON).partition(f"{MARK}why")
+                if found and not self.reasoning_field:
+                    self.reasoning_field, self.thinks = field, True
+                    start = shared_start(before, without)
+                    block = before[len(start) :], after.removesuffix(without[len(start) :])
+                    self.block = block if all(map(str.strip, block)) and MARK not in block[1] else self.block
+        if tag := _REASONING_TAG.search(source):
+            self.block, self.thinks = _block_of(f"<{tag[1]}>", f"</{tag[1]}>"), True
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        return self.block[0].strip(), self.block[1].strip()
+
+    def split(self, turn: Message) -> tuple[str, str, str]:
+        """A reply's reasoning, that reasoning in the template's tags, and the answer.
+
+        Data has reasoning under a key of its own, or in tags at the start of the content. Where the prompt opened
+        the block, a model's own output has only the closing tag.
+        """
+        answer = turn["content"]
+        reasoning = reasoning_of(turn).strip().removeprefix(THINK_TAGS[0]).removesuffix(THINK_TAGS[1]).strip()
+        for opener, closer in dict.fromkeys([self.tags, THINK_TAGS]):
+            head, closed, rest = answer.partition(closer)
+            if closed and (head.lstrip().startswith(opener) or (self.thinks and opener not in head)):
+                written, answer = head.lstrip().removeprefix(opener), rest.lstrip()
+                if reasoning in written and (opener, closer) == self.tags:
+                    return written.strip(), f"{opener}{written}{closer}{rest.removesuffix(answer)}", answer
+                reasoning = (written if reasoning in written else f"{reasoning}\n{written}").strip()
+                break
+        return reasoning, reasoning.join(self.block) if reasoning else "", answer
+
+    def with_reasoning(self, turn: Message, reasoning: str, answer: str) -> Message:
+        """The turn with that answer, and with its reasoning where the template reads it, if it does."""
+        turn = {key: value for key, value in turn.items() if key not in REASONING_FIELDS} | {"content": answer}
+        return turn | {self.reasoning_field: reasoning} if reasoning and self.reasoning_field else turn
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """Messages as this template wants them."""
+        messages = [self._adapted_reply(turn) if turn["role"] == "assistant" else turn for turn in messages]
+        return [*map(_in_parts, messages)] if self.content_in_parts else messages
+
+    def _adapted_reply(self, turn: Message) -> Message:
+        reasoning, block, answer = self.split(turn)
+        if block or answer != turn["content"]:
+            turn = self.with_reasoning(turn, reasoning, answer if self.reasoning_field else block + answer)
+        if self.arguments_as_text and turn.get("tool_calls"):
+            turn = turn | {"tool_calls": [*map(_with_text_arguments, turn["tool_calls"])]}
+        return turn
+
+
+def _in_parts(turn: Message) -> Message:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}
