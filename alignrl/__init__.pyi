@@ -1,3 +1,5 @@
+from .allocator import tune_process as tune_process
+from .allocator import use_huge_pages as use_huge_pages
 from .api import load as load
 from .api import resume as resume
 from .api import train as train
@@ -31,7 +33,6 @@ from .errors import UserError as UserError
 from .errors import describe as describe
 from .errors import suggest as suggest
 from .evaluation import evaluate as evaluate
-from .hardware import use_huge_pages as use_huge_pages
 from .hooks import hookimpl as hookimpl
 from .kernels import has_onednn as has_onednn
 from .kernels import linear as linear

@@ -9,6 +9,7 @@ from alignrl.config import Config, configure
 from alignrl.display import Display
 from alignrl.errors import UserError
 from alignrl.folder import claimed, fresh_path
+from alignrl.modes import default_modes
 from alignrl.run import Run
 from alignrl.setup import Setup
 from alignrl.tables import PYTHON_OBJECT, Tables
@@ -17,6 +18,7 @@ from alignrl.trainer import Trainer
 CHANGEABLE_ON_RESUME = ("iterations", "device", "checkpoint_every", "keep_checkpoints", "shard", "plugins")
 
 
+@default_modes()
 def train(
     source: str | Path | Mapping[str, Any] | None = None,
     /,
@@ -39,6 +41,7 @@ def train(
     return Run(folder, plugins=plugins, **overrides)
 
 
+@default_modes()
 def resume(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = False, **overrides: Any) -> Run:
     """Continue a run from its newest checkpoint. `iterations` is the new total.
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from alignrl.allocator import tune_process
 from alignrl.errors import RunError, UserError
 from alignrl.registry import DISTRIBUTION, Registry
 from alignrl.terminal import console, printable
@@ -194,13 +195,23 @@ def _explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def main(arguments: list[str] | None = None) -> None:
-    """Exit with 0 when done, 2 when the user's input is wrong, and 1 for anything else."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+def _take_over_process(command: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     if "RANK" not in os.environ:  # a process group has threads to stop
         atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
+    if command in COMMANDS:
+        tune_process()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 when done, 2 when the user's input is wrong, and 1 for anything else.
+
+    A program that passes `arguments` keeps its process as it is.
+    """
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _take_over_process(arguments[0] if arguments else "")
     try:
         _application(arguments)(arguments, prog_name="alignrl")
     except (UserError, RunError) as error:

@@ -17,9 +17,10 @@ from alignrl.batch import Batch, Current, Scores
 from alignrl.errors import UserError
 from alignrl.needs import Need
 from alignrl.options import Options
-from alignrl.state import State, load_module_state, module_state
+from alignrl.state import State, load_module_state, module_state, size_in_bytes
 
 if TYPE_CHECKING:
+    from alignrl.run import Run
     from alignrl.setup import Setup
 
 Metrics = dict[str, Any]
@@ -262,6 +263,13 @@ class Task(Component):
     def adopt(self, folder: Path) -> None:
         """Make the policy that `export` wrote the current one, so that `evaluate` measures it."""
 
+    def export_size(self) -> int:
+        """About how many bytes `export` writes. The run keeps that much of the disk for it."""
+        return size_in_bytes(self.state())
+
+    def evaluating(self, run: Run) -> None:
+        """Called before `setup` when a stored run is evaluated, so that the task can learn what it was trained on."""
+
     def micro_batches(self, batch: Batch) -> list[Tensor] | None:
         """Row indices of parts that each fit in memory, or None to score the batch at once."""
         return None
@@ -331,6 +339,10 @@ class Algorithm(Component):
     def export(self, folder: Path) -> None:
         """Write the result into the run's `model/`."""
         self.run.task.export(folder)
+
+    def export_size(self) -> int:
+        """About how many bytes `export` writes."""
+        return self.run.task.export_size()
 
     @classmethod
     def load_policy(cls, folder: Path, task: type[Task]) -> Any:

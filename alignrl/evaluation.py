@@ -11,6 +11,7 @@ from alignrl.display import Display
 from alignrl.errors import UserError
 from alignrl.files import write_text
 from alignrl.inputs import describe_inputs
+from alignrl.modes import default_modes
 from alignrl.run import Run
 from alignrl.setup import Setup
 from alignrl.tables import PYTHON_OBJECT, normalise
@@ -20,6 +21,7 @@ from alignrl.trainer import measure
 SHOWN_SAMPLES = 3
 
 
+@default_modes()
 def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = False, **overrides: Any) -> Figures:
     """Evaluate a run's `model/`, and return the figures that go into its `evaluation.json`.
 
@@ -37,6 +39,7 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
     setup = Setup(config, display.say)
     display.console.quiet |= not setup.processes.is_main
 
+    config.task.evaluating(run)
     with setup.started():
         notes = _changed_inputs(run, setup, overrides)
         before = measure(setup) if setup.algorithm.evaluates_start else None

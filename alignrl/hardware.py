@@ -1,21 +1,10 @@
-"""Choosing the device and the precision, and suiting the process to them."""
+"""Choosing the device and the precision."""
 
-import ctypes
-import mmap
 import os
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
 from alignrl.errors import UserError
-
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-# glibc's mallopt parameters, with their defaults.
-_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
-_MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
-_MADV_HUGEPAGE = 14
 
 
 def pick_device(name: str) -> torch.device:
@@ -42,48 +31,3 @@ def _has_bf16(device: torch.device) -> bool:
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and _has_bf16(device)) else torch.float32
-
-
-def _glibc(function: str, *arguments: int) -> None:
-    if _HAS_GLIBC:
-        getattr(ctypes.CDLL(None), function)(*arguments)
-
-
-def release_memory() -> None:
-    """Hand freed memory back to the system."""
-    _glibc("malloc_trim", 0)
-
-
-def use_huge_pages() -> None:
-    """Have the tensors that a run makes from here on lie in huge pages, which are quicker to fault in and to address.
-
-    This marks address space at the top of glibc's heap, and takes no memory until it is used.
-    """
-    if not _HAS_GLIBC:
-        return
-    libc, size = ctypes.CDLL(None), os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE  # all of it would stop a fork
-    libc.valloc.restype = ctypes.c_void_p
-    block = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size)))
-    if block:
-        libc.madvise(block, ctypes.c_size_t(size), _MADV_HUGEPAGE)
-        libc.free(block)
-
-
-@contextmanager
-def reusing_memory() -> Iterator[None]:
-    """Have glibc keep freed memory for the next tensor.
-
-    It otherwise maps each large tensor afresh, and the page faults can cost more than the arithmetic.
-    """
-    # oneDNN otherwise keeps a kernel for each of 1,024 shapes, and text has new shapes in every batch.
-    # Scattered through the heap, they stop freed tensors from merging, and memory creeps up.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")
-    _glibc("mallopt", _MMAP_MAX, 0)
-    _glibc("mallopt", _TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        _glibc("mallopt", _MMAP_MAX, _DEFAULT_MMAP_MAX)
-        _glibc("mallopt", _TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
-        release_memory()

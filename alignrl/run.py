@@ -8,6 +8,7 @@ from typing import Any
 
 from alignrl.errors import UserError
 from alignrl.files import read_lines
+from alignrl.modes import default_modes
 from alignrl.registry import Registry
 from alignrl.tables import Tables, component_class, normalise, read_file
 
@@ -53,6 +54,7 @@ class Run:
         return self._result("model")
 
     @cached_property
+    @default_modes()
     def policy(self) -> Any:
         """The trained policy, loaded from `model/`."""
         tables, objects = self.config, normalise(self._objects)

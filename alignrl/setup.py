@@ -9,10 +9,12 @@ import numpy as np
 import torch
 import xxhash
 
+from alignrl.allocator import release_memory
 from alignrl.components import Advantage, Algorithm, Objective, Reward, Task, Value
 from alignrl.config import Config
 from alignrl.errors import UserError
-from alignrl.hardware import pick_device, pick_dtype, reusing_memory
+from alignrl.hardware import pick_device, pick_dtype
+from alignrl.modes import default_modes
 from alignrl.processes import Processes
 
 
@@ -59,21 +61,23 @@ class Setup:
         seed = int(self.rng("global", *purpose).integers(2**32))
         random.seed(seed)
         np.random.seed(seed)
-        torch.manual_seed(seed)
+        # `torch.manual_seed` seeds every accelerator too, which a run on the CPU leaves to its caller.
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
     @contextmanager
     def started(self) -> Iterator["Setup"]:
         """Set the components up, and close them on the way out. Rewards are left to the task that reads them."""
         with ExitStack() as stack:
+            stack.enter_context(default_modes())
             if self.task.threads is not None:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.task.threads)
             # Else the caller's next draw, such as a search's next learning rate, would be the same after every run.
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
-            stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(reusing_memory())
+            gpus = range(torch.cuda.device_count() if self.device.type == "cuda" else 0)
+            stack.enter_context(torch.random.fork_rng(gpus))
+            stack.callback(release_memory)
             for component in self.config.components().values():
                 stack.callback(component.close)
             self.reseed("setup")

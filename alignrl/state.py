@@ -8,6 +8,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from alignrl.errors import UserError
+
 State = dict[str, Any]
 """Nested dicts and lists of tensors, numpy arrays and JSON values. Tuples come back as lists, tensors on the CPU."""
 
@@ -48,8 +50,27 @@ def module_state(module: nn.Module) -> State:
 
 @torch.no_grad()
 def load_module_state(module: nn.Module, state: State) -> None:
-    for name, tensor in _changing_tensors(module).items():
-        tensor.copy_(placed_like(state[name], tensor))
+    """Copy all of the state into the module, frozen weights too. It must hold at least what `module_state` gives."""
+    targets = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    problems = [f"it lacks {name}" for name in _changing_tensors(module) if name not in state]
+    for name, value in state.items():
+        if name not in targets:
+            problems.append(f"the module has no {name}")
+        elif value.shape != targets[name].shape:
+            problems.append(f"its {name} has the shape {list(value.shape)}, not {list(targets[name].shape)}")
+    if problems:
+        raise UserError(f"The state does not fit this {type(module).__name__}: {'; '.join(problems[:3])}.")
+    for name, value in state.items():
+        targets[name].copy_(placed_like(value, targets[name]))
+
+
+def size_in_bytes(state: Any) -> int:
+    """Of the tensors and arrays in a state. A sharded tensor counts in full."""
+    if isinstance(state, dict | list | tuple):
+        return sum(map(size_in_bytes, state.values() if isinstance(state, dict) else state))
+    if isinstance(state, Tensor):
+        return state.numel() * state.element_size()
+    return getattr(state, "nbytes", 0)
 
 
 def digest(parts: Iterable[Tensor | bytes | str]) -> str:

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from alignrl.allocator import release_memory
 from alignrl.checkpoints import Checkpoints
 from alignrl.display import Display
 from alignrl.errors import RewardError, RunError, UserError, describe
 from alignrl.files import partial_folder, plain, replacing_folder, write_text
 from alignrl.folder import Logs
-from alignrl.hardware import release_memory
 from alignrl.inputs import compare_inputs, describe_inputs, record_inputs
 from alignrl.registry import DISTRIBUTION
 from alignrl.report import REPORT, save_report
@@ -157,7 +157,7 @@ class Trainer:
         summary = measure(self.setup) | {"iterations": self.iteration}
         if self.before is not None:
             summary["before"] = self.before
-        summary["versions"] = {library: version(library) for library in LIBRARIES}
+        summary["versions"] = {library: version(library) for library in LIBRARIES} | {"torch": str(torch.__version__)}
         self._on_main(lambda: write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n"))
         self._report()
         self._emit("alignrl_run_finished")

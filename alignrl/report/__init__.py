@@ -6,6 +6,7 @@ from typing import Any
 
 from alignrl.errors import UserError
 from alignrl.files import write_text
+from alignrl.modes import default_modes
 from alignrl.registry import Registry
 from alignrl.report.page import ReportSection, render
 from alignrl.run import Run
@@ -15,6 +16,7 @@ __all__ = ["REPORT", "ReportSection", "save_report", "write_report"]
 REPORT = "report.html"
 
 
+@default_modes()
 def write_report(*folders: str | Path, out: str | Path | None = None, plugins: Sequence[Any] = ()) -> Path:
     """Write the report of one run, or overlay several, and return its path.
 
@@ -26,6 +28,8 @@ def write_report(*folders: str | Path, out: str | Path | None = None, plugins: S
     path = Path(out).expanduser() if out else runs[0].path / REPORT if len(runs) == 1 else Path(REPORT)
     if path.is_dir():
         path /= REPORT
+    if path.suffix.lower() not in ("", ".html", ".htm"):
+        raise UserError(f"A report is an HTML page, not a {path.suffix} file. Try --out {path.with_suffix('.html')}.")
     recorded = [file for run in runs for file in run.config.get("plugins", []) if Path(file).is_file()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

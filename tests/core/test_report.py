@@ -131,6 +131,12 @@ def test_a_run_with_nothing_logged_and_bad_folders(tmp_path, cli):
     assert code == 2 and "metrics.jsonl is damaged" in error
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.PDF", "run/summary.json"])
+def test_a_page_is_not_written_under_another_formats_name(tmp_path, cli, name):
+    code, _, error = cli("report", written(tmp_path / "run"), "--out", tmp_path / name)
+    assert code == 2 and "HTML page" in error and not (tmp_path / name).exists()
+
+
 def test_a_plugin_adds_sections_and_a_broken_one_costs_only_itself(tmp_path):
     def sections(run):
         return [ReportSection("Broken", "{{ 1 / 0 }}"), ReportSection("Mine", "<em>{{ said }}</em>", {"said": MARKUP})]
