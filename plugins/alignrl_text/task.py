@@ -1,7 +1,7 @@
 """Writing text as an MDP: the state is the text so far, and the action is the next token."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from datetime import date
 from functools import partial
 from itertools import chain
@@ -22,7 +22,7 @@ from alignrl_text.judging import Completion, judge, titles, weighted_sums
 from alignrl_text.options import TextOptions
 from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream
 from alignrl_text.rewards import PythonReward
-from alignrl_text.sequences import Sequences
+from alignrl_text.sequences import Ids, Sequences
 from alignrl_text.splits import NO_HASHES, load_trained, save_trained, split_rows
 
 if TYPE_CHECKING:
@@ -173,24 +173,26 @@ class TextTask(TextOptions, Task):
             limit, reason = self.max_prompt_tokens, "task.max_prompt_tokens"
         return fit_prompts(rows, self.renderer, limit, reason, self.long_prompts, key, self.run.say)
 
-    def load_models(self, prompt_tokens: int, new_tokens: int) -> "Models":
-        """Load the policy, for prompts and completions of up to these many tokens."""
+    def load_models(self, prompt_tokens: int, new_tokens: int, taught: Iterable[Ids] = ()) -> "Models":
+        """Load the policy, for prompts and completions of up to these many tokens. It must learn to write `taught`."""
         from alignrl_text.models import Models
 
         if self.config.is_encoder_decoder:  # transformers would load the decoder of some, and drop their encoder
             raise UserError("task.model is not a causal language model: it has an encoder and a decoder.")
-        self.models = Models(self, self.run, self.renderer.tokenizer, prompt_tokens, new_tokens)
+        self.models = Models(self, self.run, self.renderer.tokenizer, prompt_tokens, new_tokens, taught)
         self.unlisted_stop_ids = self.template_stop_ids - self.models.stop_ids
         self.models.stop_ids |= self.template_stop_ids
         self.digests["The starting model, task.model,"] = self.models.start_digest
         return self.models
 
-    def _complete(self, rows: Sequence[Row], uniforms: np.ndarray, groups: Sequence[int]) -> list[Completion]:
-        """Sample and judge a completion for each row."""
-        from alignrl_text.sampler import sample
+    def _complete(
+        self, rows: Sequence[Row], uniforms: np.ndarray, groups: Sequence[int]
+    ) -> tuple[list[Completion], list[list[float]]]:
+        """Sample and judge a completion for each row. Also returns the log-probs that its tokens were drawn with."""
+        from alignrl_text.sampler import sample_with_logprobs
 
         models, prompts = self.models, self.renderer.encode(rows)
-        sampled = sample(
+        sampled, logprobs = sample_with_logprobs(
             models.policy, prompts, torch.from_numpy(uniforms), models.stop_ids, CACHE_BUDGET * models.budget
         )
         completions = []
@@ -203,7 +205,7 @@ class TextTask(TextOptions, Task):
             completions.append(Completion(row | {"prompt": prompt}, prompt_ids, ids, text, finished, {}))
         with self.run.processes.together():
             judge(self.run.rewards, completions, groups)
-        return completions
+        return completions, logprobs
 
     def _uniforms(self, rows: int, *purpose: str | int) -> np.ndarray:
         """Drawn for the whole batch, so that the samples are the same on any number of processes."""
@@ -215,7 +217,7 @@ class TextTask(TextOptions, Task):
         mine = range(share.start * group_size, share.stop * group_size)
         uniforms = self._uniforms(batch_size, "sampling", iteration)[mine.start : mine.stop]
         groups = [place // group_size for place in mine]
-        completions = self._complete([prompts[group] for group in groups], uniforms, groups)
+        completions, logprobs = self._complete([prompts[group] for group in groups], uniforms, groups)
 
         groups = [group for group, done in zip(groups, completions, strict=True) if done.reward is not None]
         scored = [done for done in completions if done.reward is not None]
@@ -226,6 +228,10 @@ class TextTask(TextOptions, Task):
             group=torch.tensor(groups, dtype=torch.long),
         )
         batch.scores, batch.gamma = batch.last_step * batch.scores[:, None], self.gamma
+        drawn = [one for row, done in zip(logprobs, completions, strict=True) if done.reward is not None for one in row]
+        batch.sampler_logprobs = torch.zeros_like(batch.scores).masked_scatter_(
+            batch.mask, batch.scores.new_tensor(drawn)
+        )
         samples = {
             row: _shown(done) | {"prompt_ids": done.prompt_ids, "completion_ids": done.ids}
             for row, done in enumerate(scored[:LOGGED_SAMPLES])
@@ -252,14 +258,14 @@ class TextTask(TextOptions, Task):
         return {**figures, "unscored": sum(sample["reward"] is None for sample in samples)}
 
     def evaluate(self) -> Metrics:
-        return self.evaluate_on(self.split.held_out, self.eval_samples)
+        return self.evaluate_on(self.split.held_out, self.eval_samples) | {"shortcuts_off": self.models.shortcuts_off}
 
     @torch.no_grad()
     def evaluate_on(self, rows: Sequence[Row], count: int) -> Metrics:
         """The figures of `count` completions, of the rows in turn."""
         mine = self.run.processes.share(count)
         uniforms = self._uniforms(count, "evaluation")[mine.start : mine.stop]
-        completions = self._complete([rows[place % len(rows)] for place in mine], uniforms, mine)
+        completions, _ = self._complete([rows[place % len(rows)] for place in mine], uniforms, mine)
         kl = self.models.kl_to_start(_sequences(completions))
         samples = self._gathered([_shown(done) | {"kl": nats} for done, nats in zip(completions, kl, strict=True)])
         # A row's samples may be on several processes, so only now can they be taken as a group.

@@ -40,8 +40,7 @@ def test_sft_on_a_conversation_is_transformers_own_loss_on_the_replies():
 
 def test_dpo_moves_a_chat_model_with_its_defaults(tmp_path):
     task = {"model": CHAT_MODEL, "data": PAIRS, "max_new_tokens": 4}
-    # Three steps this small are finer than bf16's rounding of the weights, so in bf16 the loss is mostly noise.
-    run = alignrl.train("dpo", task=task, precision="fp32", out=tmp_path, quiet=True)
+    run = alignrl.train("dpo", task=task, out=tmp_path, quiet=True)
     assert run.metrics[0]["loss"] == pytest.approx(math.log(2))
     assert run.summary["accuracy"] == 1 and run.summary["loss"] < 0.5
 

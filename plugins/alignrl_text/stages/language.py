@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import ClassVar, Literal
 
 import torch
@@ -33,7 +34,8 @@ class PolicyStage(Supervised):
         for reward in run.rewards:
             reward.setup(run)
             reward.check_prompts([row["prompt"] for row in self.prompts], task.max_new_tokens)
-        self.models = task.load_models(tokens - tokens // 2, tokens // 2)
+        taught = (piece.completion for piece in pieces_of(self.examples))
+        self.models = task.load_models(tokens - tokens // 2, tokens // 2, taught)
         self.models.check_tokens(
             [*piece.prompt, *piece.completion] for piece in pieces_of([*self.examples, *self.held_out])
         )
@@ -89,9 +91,12 @@ class PolicyStage(Supervised):
         sides = sums.split([len(side) for example in examples for side in example])
         return torch.stack([side.sum() for side in sides]).view(len(examples), -1)
 
+    def in_fp32(self) -> AbstractContextManager[None]:
+        return self.models.in_fp32()
+
     def evaluate(self) -> Metrics:
         """The held-out loss, and completions of held-out prompts, judged by the run's rewards if it has any."""
-        figures, task = super().evaluate(), self.task
+        figures, task = super().evaluate() | {"shortcuts_off": self.models.shortcuts_off}, self.task
         if not self.prompts:
             return figures
         if self.run.rewards:

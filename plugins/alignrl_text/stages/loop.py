@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -65,6 +66,10 @@ class Supervised(OptimizerOptions, Algorithm):
 
     def units(self, examples: Sequence[Example]) -> int:
         return len(examples)
+
+    def in_fp32(self) -> AbstractContextManager[None]:
+        """A context in which `figures` are those of the exported model, whatever training computes in."""
+        return nullcontext()
 
     def derived(self, means: Metrics, figures: Figures) -> Metrics:
         """Further figures for an evaluation, from those of `held_out`."""
@@ -179,7 +184,8 @@ class Supervised(OptimizerOptions, Algorithm):
         )
 
     def evaluate(self) -> Metrics:
-        means, figures = self._measure(self.held_out, learn=False)
+        with self.in_fp32():
+            means, figures = self._measure(self.held_out, learn=False)
         means |= self.derived(means, figures)
         rows = {"trained": len(self.examples), "evaluated": len(self.held_out), **self.counts}
         return {**means, "evaluated_on": self.task.split.description.replace("prompts", "rows"), "rows": rows}

@@ -4,6 +4,7 @@ import bisect
 import math
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,9 @@ class RewardModel(Pairwise):
         rewards = logits.view(-1, 2)
         figures = self.compare(rewards)
         return figures | {"loss": figures["loss"] + self.centring * rewards.sum(1).square()}
+
+    def in_fp32(self) -> AbstractContextManager[None]:
+        return self.scorer.in_fp32()
 
     def export(self, folder: Path) -> None:
         self.scorer.export(folder)
