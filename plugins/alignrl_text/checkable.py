@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 
 from alignrl import Reward, Setup, UserError, suggest
 from alignrl_text.answers import Expected, Search
-from alignrl_text.codec import plain_text
+from alignrl_text.chat import plain_text
 from alignrl_text.data import Prompt, Row, is_undesirable
 from alignrl_text.data.cells import decoded, follow, is_empty, locate, without_arrays
 from alignrl_text.task import TextTask

@@ -1,31 +1,58 @@
 """A sequence-classification model that gives each text the score it would give that text alone."""
 
 import inspect
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count, groupby
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
+from transformers.utils import cached_file
 
 from alignrl import Setup, UserError
-from alignrl_text.codec import apply_template, plain_text, tokenize
-from alignrl_text.data import Prompt, as_messages
+from alignrl_text.chat import ChatTemplate, plain_text, tokenize
+from alignrl_text.data import Prompt, Row
 from alignrl_text.linear import linear_layers, narrow_frozen_weights, use_quick_products
 from alignrl_text.network import autocast, replaced_forward
+from alignrl_text.precision import exact_products
 from alignrl_text.pretrained import context_length, load_config, load_model, load_tokenizer
 from alignrl_text.sequences import Ids, padded, within_budget
 from alignrl_text.shortcuts import TOLERANCE, try_kernels
+from alignrl_text.task import TextTask
 
 TOKEN_BUDGET = 1024
 FORMAT_KEY = "alignrl_text_format"
 """Where a model's config records the `TextFormat` that it was trained on."""
+KWARGS_KEY = "alignrl_chat_template_kwargs"
+"""Where it records the variables that its chat template was given."""
 TextFormat = Literal["template", "lines", "joined", "plain"]
 """How a prompt and its completion become one text: in the chat template, a turn to a line, or end to end.
 `plain` is one of the last two, whichever suits the text."""
+
+
+def was_trained_with_eos(source: Any) -> bool:
+    """Whether a model's folder or repository shows that its trainer ended every plain text with that token.
+
+    TRL's reward trainer has done so since version 0.24, which gave it the option `eos_token`.
+    """
+
+    def read(name: str) -> bytes:
+        with suppress(OSError, ValueError):
+            return Path(cached_file(source, name) or "").read_bytes()
+        return b""
+
+    if not isinstance(source, str):
+        return False
+    arguments = read("training_args.bin")  # searched, since loading a pickle runs its code
+    if b"RewardConfig" in arguments:
+        return b"eos_token" in arguments
+    card = read("README.md")
+    return b"reward-trainer" in card and not re.search(rb"TRL: 0\.(?:1?\d|2[0-3])\.", card)
 
 
 class Classifier(nn.Module):
@@ -34,6 +61,9 @@ class Classifier(nn.Module):
     def __init__(self, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype, *, chat: bool) -> None:
         super().__init__()
         self.model, self.tokenizer, self.chat = model.to(device).eval(), tokenizer, chat
+        self.template = self._template()
+        self.appends_eos: Literal["plain"] | bool = False
+        """Whether texts end in the end-of-text token: all, none, or those that no chat template wrote."""
         self.context = context_length(model.config, tokenizer)
         positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
         if isinstance(positions, nn.Embedding) and positions.padding_idx is not None:
@@ -46,7 +76,7 @@ class Classifier(nn.Module):
         short, long = self.encode(["", ""], [f"A. {word}", f"B, and then some more. {word}"])
         short, long = short[1 - self.context :], long[-self.context :]
         try_kernels(model, lambda: self([short, long]))
-        with torch.no_grad():
+        with torch.no_grad(), exact_products():
             alone, batched = self([short])[0], self([short, long])[0]
         self.pads = bool(torch.allclose(alone, batched, rtol=TOLERANCE, atol=TOLERANCE * float(alone.abs().max())))
         self.dtype = dtype
@@ -61,32 +91,45 @@ class Classifier(nn.Module):
         tokenizer = load_tokenizer(tokenizer or source, key, trust_remote_code=trust_remote_code)
         if run is None:
             return cls(model, tokenizer, torch.device("cpu"), torch.float32, chat=False)
-        return cls(model, tokenizer, run.device, run.dtype, chat=getattr(run.task, "uses_chat", False))
+        if not isinstance(task := run.task, TextTask):
+            return cls(model, tokenizer, run.device, run.dtype, chat=False)
+        loaded = cls(model, tokenizer, run.device, run.dtype, chat=task.uses_chat)
+        loaded.template = loaded._template(today=task.today, say=run.say, literal=task.data_version == 1)
+        return loaded
+
+    def _template(self, **options: Any) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, getattr(self.model.config, KWARGS_KEY, {}), strict=False, **options)
 
     def frozen(self) -> Self:
         self.requires_grad_(False)
         narrow_frozen_weights(self.model.base_model, self.dtype)
         return self
 
-    def encode(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> list[list[int]]:
-        """Each pair as the model was trained to read it. Where that is unknown, turns go in its own template."""
+    def encode(
+        self, prompts: Sequence[Prompt], completions: Sequence[Prompt], rows: Sequence[Row] = ()
+    ) -> list[list[int]]:
+        """Each pair as the model was trained to read it. Where that is unknown, turns go in its own template.
+
+        `rows` hold the pairs' `tools` and `chat_template_kwargs`.
+        """
         texts, templated = [], []
         trained_on = getattr(self.model.config, FORMAT_KEY, None)
-        for prompt, completion in zip(prompts, completions, strict=True):
+        for prompt, completion, row in zip(prompts, completions, rows or [{}] * len(prompts), strict=True):
             turns = self.chat or not isinstance(prompt, str) or not isinstance(completion, str)
             wants_template = turns if trained_on is None else trained_on == "template"
-            templated.append(wants_template and self.tokenizer.chat_template is not None)
+            templated.append(wants_template and self.template.exists)
             if templated[-1]:
-                reply = as_messages(completion, "assistant")
-                asked = as_messages(prompt) if prompt or reply[0]["role"] == "assistant" else []
-                texts.append(apply_template(self.tokenizer, [*asked, *reply]))
+                texts.append(self.template.transcript(prompt, completion, row))
             else:
                 lines = turns if trained_on in (None, "plain") else trained_on != "joined"
                 texts.append(("\n" if lines else "").join(filter(None, map(plain_text, (prompt, completion)))))
         encoded: list[list[int]] = []
-        for has_markers, rows in groupby(range(len(texts)), templated.__getitem__):
-            encoded += tokenize(self.tokenizer, [texts[row] for row in rows], special=not has_markers)
-        return [ids or [self.tokenizer.eos_token_id or 0] for ids in encoded]
+        eos = self.tokenizer.eos_token_id
+        for has_markers, group in groupby(range(len(texts)), templated.__getitem__):
+            appends = self.appends_eos is True or (self.appends_eos == "plain" and not has_markers)
+            for ids in tokenize(self.tokenizer, [texts[at] for at in group], special=not has_markers):
+                encoded.append([*ids, eos] if appends and ids[-1:] != [eos] else ids)
+        return [ids or [eos or 0] for ids in encoded]
 
     def micro_batches(self, encoded: Sequence[Ids], budget: int = TOKEN_BUDGET) -> list[list[int]]:
         """Rows that can run together. A model that padding would disturb gets only rows of equal length."""

@@ -3,13 +3,13 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from torch import Tensor
 
-from alignrl import Component, Location, Reward, Setup, UserError, digest, load_object
-from alignrl_text.codec import shortened, token_counts
-from alignrl_text.data import Prompt
+from alignrl import Added, Component, Location, Reward, Setup, UserError, digest, load_object
+from alignrl_text.chat import shortened, token_counts
+from alignrl_text.data import Prompt, Row, mapped
 
 
 class PythonReward(Reward):
@@ -35,14 +35,14 @@ class PythonReward(Reward):
         )
 
     def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Sequence[float | None]:
-        """Arguments go by name, and a function gets only those it takes. Two unknown leading names go by position."""
+        """Arguments go by name, and a function gets only those it takes."""
         offered = {**columns, "prompts": prompts, "completions": completions}
         parameters = inspect.signature(self.call).parameters
         named = [name for name, one in parameters.items() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
         spellings = {re.sub(r"\W+", "_", name): name for name in offered}  # a parameter cannot hold a space
         offered |= {name: offered[spellings[name]] for name in named if name in spellings and name not in offered}
         leading = []
-        if len(named) >= 2 and not {*named[:2]} & offered.keys() and "completions" not in named:
+        if len(named) >= 2 and not {*named[:2]} & offered.keys() and _order_is_clear([*parameters.values()]):
             leading, named = [offered.pop("prompts"), offered.pop("completions")], named[2:]
         for name in named:
             if name not in offered and parameters[name].default is inspect.Parameter.empty:
@@ -56,6 +56,14 @@ class PythonReward(Reward):
         return scores
 
 
+def _order_is_clear(parameters: list[inspect.Parameter]) -> bool:
+    """Whether the first two can only mean the prompts and the completions, as `p, c` and `a, b, /` do."""
+    first, second = parameters[:2]
+    is_abbreviated = "prompts".startswith(first.name.lstrip("_")) and "completions".startswith(second.name.lstrip("_"))
+    is_asked_again = any(one.name in ("prompts", "completions") for one in parameters)
+    return not is_asked_again and (second.kind == second.POSITIONAL_ONLY or is_abbreviated)
+
+
 class ModelReward(Reward):
     """A reward from a sequence-classification model, which reads the text through its own tokenizer."""
 
@@ -67,6 +75,8 @@ class ModelReward(Reward):
     """The model's tokenizer, if it is kept elsewhere."""
     truncate: bool = False
     """Cut the start of a prompt when prompt and completion overflow the model's context. Else that is an error."""
+    append_eos: Annotated[Literal["auto"] | bool, Added(before=False)] = "auto"
+    """End each text with the end-of-text token. With `auto`, where the model's files show that it was trained so."""
     trust_remote_code: bool = False
     """Let the model's repository run its own code."""
 
@@ -79,6 +89,27 @@ class ModelReward(Reward):
         )
         self.digests = {f"The reward model '{name_of(self.model)}'": digest(loaded.parameters())}
         self.classifier = loaded.frozen()
+        self.classifier.appends_eos = self._appends_eos(run)
+
+    def _appends_eos(self, run: Setup) -> Literal["plain"] | bool:
+        from alignrl_text.classifier import FORMAT_KEY, was_trained_with_eos
+
+        classifier = self.classifier
+        eos = classifier.tokenizer.eos_token_id
+        if self.append_eos is True and eos is None:
+            raise UserError("reward.append_eos is true, but the reward model's tokenizer has no end-of-text token.")
+        if self.append_eos != "auto":
+            return self.append_eos
+        if eos is None or hasattr(classifier.model.config, FORMAT_KEY):
+            return False
+        if was_trained_with_eos(self.model):
+            return "plain"
+        if not classifier.template.exists and classifier.encode([""], ["."])[0][-1] != eos:
+            run.say(
+                "The reward model reads each text with no end-of-text token after it. If it was trained with one, "
+                "set reward.append_eos=true."
+            )
+        return False
 
     def fingerprints(self) -> dict[str, str]:
         return getattr(self, "digests", {})
@@ -90,7 +121,11 @@ class ModelReward(Reward):
         if self.truncate:
             return
         limit = context - max_new_tokens
-        counts = token_counts(prompts, lambda some: self.classifier.encode(some, [""] * len(some)), limit)
+
+        def encode(rows: Sequence[Row]) -> list[list[int]]:
+            return self.classifier.encode([row["prompt"] for row in rows], [""] * len(rows))
+
+        counts = token_counts(mapped(lambda prompt: {"prompt": prompt}, prompts), encode, limit)
         if over := int((counts > limit).sum()):
             raise UserError(
                 f"{over} of the {len(prompts)} prompts leave no room for {max_new_tokens} new tokens in the reward "
@@ -98,17 +133,20 @@ class ModelReward(Reward):
                 "or set task.max_prompt_tokens with task.long_prompts=drop."
             )
 
-    def logits(self, prompts: Sequence[Prompt], completions: Sequence[Prompt]) -> Tensor:
-        """`[N, labels]`"""
-        encoded = self.classifier.encode(prompts, completions)
-        for row, ids in enumerate(encoded):
+    def logits(
+        self, prompts: Sequence[Prompt], completions: Sequence[Prompt], columns: Mapping[str, list[Any]] = {}
+    ) -> Tensor:
+        """`[N, labels]`. A chat template gets the rows' `tools` and `chat_template_kwargs` from `columns`."""
+        rows = [{name: values[at] for name, values in columns.items()} for at in range(len(prompts))]
+        encoded = self.classifier.encode(prompts, completions, rows)
+        for at, ids in enumerate(encoded):
             if len(ids) > self.classifier.context:
-                encoded[row] = self._truncated(prompts[row], completions[row], len(ids))
+                encoded[at] = self._truncated(prompts[at], completions[at], rows[at], len(ids))
         return self.classifier.predict(encoded)
 
-    def _truncated(self, prompt: Prompt, completion: Prompt, length: int) -> list[int]:
+    def _truncated(self, prompt: Prompt, completion: Prompt, row: Row, length: int) -> list[int]:
         def encode(start: Prompt) -> list[int]:
-            return self.classifier.encode([start], [completion])[0]
+            return self.classifier.encode([start], [completion], [row])[0]
 
         context = self.classifier.context
         start = shortened(prompt, lambda start: len(encode(start)) <= context) if self.truncate else None
@@ -138,7 +176,7 @@ class LearnedReward(ModelReward):
             )
 
     def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> list[float]:
-        return self.logits(prompts, completions)[:, 0].tolist()
+        return self.logits(prompts, completions, columns)[:, 0].tolist()
 
 
 class ClassifierReward(ModelReward):
@@ -162,5 +200,5 @@ class ClassifierReward(ModelReward):
         self.index = labels[matches[0]]
 
     def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> list[float]:
-        logits = self.logits(prompts, completions)
+        logits = self.logits(prompts, completions, columns)
         return (logits.sigmoid() if self.independent else logits.softmax(-1))[:, self.index].tolist()

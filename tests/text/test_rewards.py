@@ -44,9 +44,41 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(side, template, archi
 
 def test_a_label_is_chosen_by_name():
     forward, backward = (
-        scores_of(judged(tiny.classifier(labels=order)))[0] for order in [("bad", "good"), ("GOOD", "bad")]
+        np.array([sample["reward"] for sample in scores_of(judged(tiny.classifier(labels=order)))])
+        for order in [("bad", "good"), ("GOOD", "bad")]
     )
-    assert forward["reward"] == pytest.approx(1 - backward["reward"]) and abs(forward["reward"] - 0.5) > 0.01
+    assert forward == pytest.approx(1 - backward) and abs(forward - 0.5).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("files", "option", "ending", "told"),
+    [
+        ({}, "auto", "", True),
+        ({}, True, " <eos>", False),
+        ({"training_args.bin": "RewardConfig eos_token"}, "auto", " <eos>", False),
+        ({"training_args.bin": "RewardConfig eos_token"}, False, "", False),
+        ({"README.md": "tags: [reward-trainer]\n- TRL: 1.2.0"}, "auto", " <eos>", False),
+        ({"README.md": "tags: [reward-trainer]\n- TRL: 0.19.1"}, "auto", "", True),
+    ],
+)
+def test_a_reward_model_reads_a_final_eos_if_it_was_trained_with_one(tmp_path, files, option, ending, told):
+    judge, said = tiny.classifier(labels=("score",)), []
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    reward = {"name": "model", "model": tiny.save(tmp_path, judge), "append_eos": option}
+    with alignrl.Setup(alignrl.configure(**tiny.tables(reward=reward)), said.append).started() as run:
+        scores = run.rewards[0].score(["w5", "w6 w7"], [" w8", " w9"])
+    expected = [float(logits_alone(judge, tiny.tokenizer(), text + ending)) for text in ("w5 w8", "w6 w7 w9")]
+    assert scores == pytest.approx(expected, abs=1e-5)
+    assert any("reward.append_eos=true" in line for line in said) == told
+
+
+def test_a_reward_models_template_gets_the_rows_variables():
+    judge, words = tiny.classifier(labels=("score",)), tiny.tokenizer(template="{{ opening }} " + JUDGE_TEMPLATE)
+    with tiny.started(reward={"name": "model", "model": judge, "tokenizer": words}) as run:
+        asked = [{"role": "user", "content": "w5"}]
+        [score] = run.rewards[0].score([asked], ["w6"], chat_template_kwargs=[{"opening": "w9"}])
+    assert score == pytest.approx(float(logits_alone(judge, words, "w9 w30 w5 w31 w30 w6 w31 <eos>")), abs=1e-5)
 
 
 @pytest.mark.parametrize("label", ["god", None])
@@ -137,7 +169,7 @@ def test_rewards_are_summed_by_weight_where_they_apply():
 def test_a_function_gets_the_rows_shape_and_columns_and_cannot_damage_them(prompt):
     calls = []
 
-    def spy(asked, answered, **columns):
+    def spy(asked, answered, /, **columns):
         calls.append((asked[0], answered[0], list(columns["tags"][0]), list(columns["completion_ids"][0])))
         columns["tags"][0].clear()
         columns["completion_ids"][0].clear()
@@ -164,6 +196,12 @@ def test_a_function_gets_each_argument_by_its_name():
     )
     with pytest.raises(RewardError, match="takes 'answer', which is not one of: completion_ids, prompts, completions"):
         scores_of(lambda prompts, answer: [0] * len(prompts))
+
+
+def test_unknown_names_are_not_filled_by_position():
+    with pytest.raises(RewardError, match=r"takes 'responses', which is not one of: .*prompts, completions"):
+        scores_of(lambda responses, queries: [*map(len, responses)])
+    assert all(s["reward"] == len(s["completion"]) for s in scores_of(lambda p, c: [*map(len, c)]))
 
 
 def test_a_reward_that_is_only_logged_does_not_turn_none_into_zero():
