@@ -5,6 +5,8 @@ import csv
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from alignrl import UserError
 from alignrl_text import read_rows
@@ -187,6 +189,11 @@ def test_a_column_that_the_model_does_not_see_is_named_and_kept(record, column):
     assert "a" in (row["prompt"], row.get("completion")) and not tools_of(row) and not is_undesirable(row)
 
 
+def test_an_unknown_role_and_an_empty_prompt_are_told():
+    assert "the role 'asistant'" in read([[user("a"), {"role": "Asistant ", "content": "b"}]])[1]
+    assert "'question' is empty" in read([{"question": None, "chosen": "a", "rejected": "b"}])[1]
+
+
 def test_a_second_system_prompt_is_named():
     assert "columns: system." in read([{"system": "s", "messages": [{"role": "system", "content": "t"}, user("a")]}])[1]
 
@@ -243,6 +250,27 @@ def test_a_dotted_path_names_what_is_inside_a_column(tmp_path):
 def test_what_cannot_be_used_is_refused(record, columns, cause):
     with pytest.raises(UserError, match=f"row 1: .*{cause}"):
         read_rows([record], columns)
+
+
+WORDS = """prompt question instruction input output messages chosen rejected system context history tools label text role
+content from value user assistant function_call tool_calls function name arguments weight type replies rank"""
+WORD = st.sampled_from(WORDS.split())
+CELL = st.recursive(
+    WORD | st.sampled_from([None, 0, True, "", "[", "[1]", user("a"), bot("b")]),
+    lambda cell: st.lists(cell, max_size=2) | st.dictionaries(WORD, cell, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([{}, {"question": "a"}, {"messages": [user("a")]}]), st.dictionaries(WORD, CELL, max_size=3))
+def test_any_record_gives_a_row_or_an_error_with_its_place(start, rest):
+    try:
+        [row] = read_rows([start | rest])
+    except UserError as error:
+        assert "row 1: " in str(error)
+    else:
+        assert isinstance(row["prompt"], str) or all(isinstance(turn["content"], str) for turn in row["prompt"])
 
 
 def test_version_1_gives_the_rows_that_older_runs_were_saved_with():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from alignrl_text.data.cells import decoded, is_empty, is_missing, without_nulls
+from alignrl_text.data.cells import decoded, folded, is_empty, is_missing, without_nulls
 from alignrl_text.data.columns import SPEAKERS
 from alignrl_text.data.conversations import ROLES, USUAL_ROLES, Messages, is_message, is_plain, message
 from alignrl_text.data.records import BadRecord
@@ -66,7 +66,7 @@ def _exchange(turn: Any) -> Messages:
 def _usual_message(given: Mapping[str, Any]) -> dict[str, Any]:
     turn = {key: value for key, value in given.items() if not is_missing(value)}
     role = turn.pop("role" if "role" in turn else "from", None)
-    role = OTHER_ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
+    role = OTHER_ROLES.get(folded(role), folded(role)) if isinstance(role, str) else role
     content = next((turn.pop(key) for key in ("content", "value", "text") if key in turn), None)
     calls = [turn.pop(key) for key in ("tool_calls", CALL) if key in turn]
     if calls := [call for some in calls if not is_empty(some) for call in _tool_calls(some)]:

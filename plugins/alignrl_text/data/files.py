@@ -18,7 +18,16 @@ from alignrl_text.data.columns import Columns
 from alignrl_text.data.conversations import is_message
 from alignrl_text.data.delimited import read_table
 from alignrl_text.data.dialects import is_exchange
-from alignrl_text.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Records, line_error
+from alignrl_text.data.records import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRecord,
+    Records,
+    check_limits,
+    line_error,
+)
 
 LARGE_FILE_BYTES = 16 * 2**20
 USUAL_COMPRESSION = 4
@@ -102,7 +111,7 @@ def _read_json(name: str, lines: Lines, columns: Columns) -> Records:
             first = top[0].strip()
             if first in ("[", "{") or (first.startswith("[") and "trailing characters" not in str(error)):
                 raise _json_error(name, error) from None
-    return Records(name, _json_lines(name, lines), "line")
+    return Records(name, _json_lines(name, lines), "line", checked=True)
 
 
 def _is_json(line: str) -> bool:
@@ -113,14 +122,21 @@ def _is_json(line: str) -> bool:
 
 
 def _json_lines(name: str, lines: Lines) -> Iterator[tuple[int, Any]]:
-    for number, line in lines.filled():
+    for number, line in enumerate(lines, 1):
+        if not line or line.isspace():
+            continue
         if len(line) > MAX_ROW_CHARACTERS:
             raise line_error(name, number, TOO_LONG)
         try:
             # Files that were joined end to end keep their byte-order marks.
-            yield number, from_json(line.removeprefix("\ufeff"), cache_strings="keys")
+            item = from_json(line.removeprefix("\ufeff"), cache_strings="keys")
+            if len(line) > MAX_NESTING and line.count("[") + line.count("{") > MAX_NESTING:
+                check_limits(item)
         except ValueError as error:
             raise _json_error(name, error, number) from None
+        except BadRecord as cause:
+            raise line_error(name, number, str(cause)) from None
+        yield number, item
 
 
 def _json_error(name: str, error: ValueError, line: int | None = None) -> UserError:

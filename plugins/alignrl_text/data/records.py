@@ -38,6 +38,8 @@ class Records:
     """What the reader decided that the user may want to know."""
     padded: bool = False
     """Whether objects hold nulls for the keys that they lack, as Arrow's do."""
+    checked: bool = False
+    """Whether the reader has already held the items to the limits below."""
     large: bool = False
     """Whether the rows should be packed."""
 
@@ -60,7 +62,7 @@ def check_limits(value: Any, room: int = MAX_ROW_CHARACTERS, depth: int = 0) -> 
             raise BadRecord(TOO_DEEP)
         room -= len(value)
         for item in value.values() if isinstance(value, dict) else value:
-            room = check_limits(item, room, depth + 1)
+            room = room - len(item) if type(item) is str and item.isascii() else check_limits(item, room, depth + 1)
     if room < 0:
         raise BadRecord(TOO_LONG)
     return room

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from alignrl import UserError
 from alignrl_text.data import trees
 from alignrl_text.data.cells import decoded, folded, is_empty, looks_structured, without_arrays, without_nulls
 from alignrl_text.data.columns import OPTIONAL, ROW_KEYS, Columns, Layout
-from alignrl_text.data.conversations import is_message
+from alignrl_text.data.conversations import USUAL_ROLES, is_message
 from alignrl_text.data.dialects import is_conversation, usual_history, usual_messages, usual_tools
 from alignrl_text.data.packed import mapped, packed
 from alignrl_text.data.records import BadRecord, Records, Row, check_limits
@@ -19,6 +20,7 @@ SPOKEN = frozenset((*ROW_KEYS, "messages", "text"))
 COPIED = ("answer", "tools", "chat_template_kwargs", "label")
 """The parts that a row holds under their own name."""
 STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+MOST_REMARKS = 5
 TRUTHS = {"true": True, "false": False}
 BITS = {"1": True, "1.0": True, "0": False, "0.0": False}
 
@@ -43,7 +45,7 @@ class RowReader:
         """The columns that the model does not see, in some row or in all."""
         self.bit_labels: dict[Any, bool] = {}
         """For each column of labels that are not true or false, whether all have been 0 or 1."""
-        self.has_trees = False
+        self.remarks: dict[str, None] = {}
         self.unnests = columns.version > 1 and not columns.named.keys() & {"prompt", "messages", "text"}
 
     def read(self) -> Sequence[Row]:
@@ -53,8 +55,7 @@ class RowReader:
         else:
             self.unseen |= dict.fromkeys(self.bit_labels)
         name, notes = self.records.name, self.records.notes
-        if self.has_trees:
-            notes.append(f"{name}: {trees.NOTE}.")
+        notes += [f"{name}: {remark}." for remark in islice(self.remarks, MOST_REMARKS)]
         if self.unseen:
             notes.append(
                 f"{name}: the model does not see these columns: {', '.join(map(str, self.unseen)):.300}. "
@@ -66,7 +67,8 @@ class RowReader:
         items = self.records.items
         for number, record in trees.with_trees_joined(items) if self.unnests else items:
             try:
-                check_limits(record)
+                if not self.records.checked:
+                    check_limits(record)
                 yield {"prompt": str(record)} if isinstance(record, str) else self._row(record)
             except BadRecord as cause:
                 place = f"{self.records.name}, {self.records.unit} {number}"
@@ -75,7 +77,7 @@ class RowReader:
     def _row(self, record: Any) -> Row:
         if type(record) is not dict:
             record = _as_dict(record)
-        if self.unnests:
+        if self.unnests and type(record.get("prompt")) is not str:
             record = self._unnested(record)
         keys = tuple(record)
         if (layout := self.layouts.get(keys)) is None:
@@ -84,7 +86,7 @@ class RowReader:
         row = parts = layout.parts_of(record)
         if len(parts) > 1 or type(prompt := parts.get("prompt")) is not str or prompt[:1] == "[":
             row = self._shaped(parts, layout)
-            if "chosen" in row and layout.unread and self.columns.version > 1:
+            if "chosen" in row and self.columns.version > 1:
                 self._check_prompt_is_found(row, record, layout)
         for name, key in layout.others.items():
             row.setdefault(name, record[key])
@@ -94,7 +96,7 @@ class RowReader:
         if type(inner := record.get("input")) is dict and "messages" in inner:  # OpenAI's preference format
             return {key: value for key, value in record.items() if key != "input"} | inner
         if trees.is_tree(root := record.get("prompt", record)):
-            self.has_trees = True
+            self.remarks[trees.NOTE] = None
             others = {} if root is record else {key: value for key, value in record.items() if key != "prompt"}
             return others | {"messages": trees.best_thread(without_arrays(root))}
         return record
@@ -105,7 +107,9 @@ class RowReader:
             return shaped(parts, unused)
         usual = {}
         for part, value in parts.items():
-            if part in SPOKEN:
+            if part in ROW_KEYS and type(value) is str and "[" not in value:
+                usual[part] = value
+            elif part in SPOKEN:
                 usual[part] = self._spoken(part, value)
             elif part not in OPTIONAL:
                 usual[part] = value
@@ -140,7 +144,10 @@ class RowReader:
         turns = [value] if is_message(value) else value
         # A completion that is some other list is an answer for a reward.
         if isinstance(turns, list | tuple) and turns and (part != "completion" or is_message(turns[0])):
-            return usual_messages(turns, self.records.padded)
+            value = usual_messages(turns, self.records.padded)
+            for turn in value:
+                if turn["role"] not in USUAL_ROLES:
+                    self.remarks[f"the role {turn['role']!r:.40} is not one of: {', '.join(USUAL_ROLES)}"] = None
         return value
 
     def _optional(self, part: str, value: Any, layout: Layout) -> Any:
@@ -167,9 +174,11 @@ class RowReader:
 
     def _check_prompt_is_found(self, row: Row, record: Mapping[Any, Any], layout: Layout) -> None:
         """A pair may have no prompt, but beside a column of sentences it is likelier that its name was unknown."""
-        if "prompt" in layout.parts or "prompt" in self.columns.absent:
+        has_prompt = any(isinstance(turn, str) or turn["role"] != "system" for turn in row["prompt"])
+        if has_prompt or "prompt" in self.columns.absent:
             return
-        if any(isinstance(turn, str) or turn["role"] != "system" for turn in row["prompt"]):
+        if "prompt" in layout.parts:
+            self.remarks[f"some pairs have no prompt, since their '{layout.parts['prompt']}' is empty"] = None
             return
         for key in layout.unread:
             cell = record[key]

@@ -19,6 +19,8 @@ from alignrl_text.data.records import BadRecord, Conversation, Prompt, Row
 
 def _text(value: Any, part: str) -> Prompt:
     """A part's value as plain text or messages."""
+    if type(value) is str:
+        return value
     if is_missing(value):
         raise BadRecord(f"the {part} is empty")
     if isinstance(value, str) or (isinstance(value, Real) and not isinstance(value, bool)):
@@ -81,8 +83,10 @@ def shaped(parts: dict[str, Any], unused: set[str]) -> Row:
 
 def _can_be_said(answer: Any) -> bool:
     """False for an answer that only a reward can use, such as a list of triples."""
+    if isinstance(answer, str | Real):
+        return not isinstance(answer, bool)
     first = answer[0] if isinstance(answer, list | tuple) and answer else None
-    return is_message(first) or is_message(answer) or (isinstance(answer, str | Real) and not isinstance(answer, bool))
+    return is_message(first) or is_message(answer)
 
 
 def _joined(instruction: Prompt, context: Prompt) -> Prompt:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from alignrl_text.data.cells import is_empty
+from alignrl_text.data.cells import folded, is_empty
 from alignrl_text.data.conversations import is_message
 
 NOTE = "each tree gives one conversation, which follows the best-ranked replies"
@@ -17,10 +17,12 @@ def is_tree(value: Any) -> bool:
 
 def best_thread(root: Mapping[str, Any]) -> list[dict[str, Any]]:
     def replies(node: Mapping[str, Any]) -> list[Any]:
-        return [reply for reply in node.get("replies") or () if is_message(reply) and not reply.get("deleted")]
+        given = node["replies"] if isinstance(node.get("replies"), list) else []
+        return [reply for reply in given if is_message(reply) and folded(reply.get("deleted")) != "true"]
 
     def order(node: Mapping[str, Any]) -> tuple[float, bool]:
-        return math.inf if is_empty(node.get("rank")) else float(node["rank"]), not replies(node)
+        rank = str(node.get("rank")).removesuffix(".0")
+        return float(rank) if rank.isdecimal() else math.inf, not replies(node)
 
     thread = [root]
     while choices := replies(thread[-1]):
