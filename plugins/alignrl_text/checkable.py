@@ -78,7 +78,7 @@ class ExactMatch(Reward):
         for name in ANSWER_COLUMNS if self.column is None else [self.column]:
             key, steps = (name, []) if name in row else _located(name, tuple(row)) or (None, [])
             if key is not None and not (key == "completion" and is_undesirable(row)):
-                answer = without_arrays(follow(row[key], steps))
+                answer = without_arrays(follow(row[str(key)], steps))
                 if not is_empty(answer):
                     return name, answer
         return None

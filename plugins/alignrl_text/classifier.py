@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from alignrl import Setup, UserError
 from alignrl_text.chat import ChatTemplate, plain_text, tokenize

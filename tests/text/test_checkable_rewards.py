@@ -138,6 +138,8 @@ RIGHT = [
     (r"\boxed{\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}}", r"\begin{pmatrix}\frac{1}{2}\\2\end{pmatrix}"),
     (r"\boxed{x = 5}", 5),
     (r"\boxed{5}", "x=5"),
+    (r"\boxed{12 \text{ square inches}}", r"12 \mbox{ inches}^2"),
+    (r"\boxed{12^{\text{th}}}", 12),
     (r"\boxed{4t}", "4 t"),
     (r"\boxed{12 \text{ cm}^2}", 12),
     (r"\boxed{12}", r"12\text{ cm}^2"),

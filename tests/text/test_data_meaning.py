@@ -252,8 +252,8 @@ def test_what_cannot_be_used_is_refused(record, columns, cause):
         read_rows([record], columns)
 
 
-WORDS = """prompt question instruction input output messages chosen rejected system context history tools label text role
-content from value user assistant function_call tool_calls function name arguments weight type replies rank"""
+WORDS = """prompt question instruction input output messages chosen rejected system context history tools label text
+role content from value user assistant function_call tool_calls function name arguments weight type replies rank"""
 WORD = st.sampled_from(WORDS.split())
 CELL = st.recursive(
     WORD | st.sampled_from([None, 0, True, "", "[", "[1]", user("a"), bot("b")]),

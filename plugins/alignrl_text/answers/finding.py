@@ -11,6 +11,8 @@ from alignrl_text.answers.notation import NUMBER, as_words, cleaned, plain_numbe
 Search = Literal["anywhere", "marked", "whole"]
 
 LONGEST_LINE = 2000
+MOST_PHRASES = 20
+"""Only this many phrases are read, so that a model that loops costs no time."""
 _THOUGHT = "think|thinking|thought|reasoning"
 _THOUGHT_OPENS = re.compile(rf"<(?:{_THOUGHT})>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis")
 _THOUGHT_CLOSES = re.compile(rf"</(?:{_THOUGHT})>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>")
@@ -62,7 +64,7 @@ def _last_box(text: str) -> Iterator[Place]:
 
 
 def _phrases(text: str) -> Iterator[Place]:
-    return map(_line_after, reversed([*_PHRASE.finditer(text)]))
+    return map(_line_after, reversed([*_PHRASE.finditer(text)][-MOST_PHRASES:]))
 
 
 def places(text: str, search: Search) -> Iterator[Place]:

@@ -17,6 +17,7 @@ _SEQUENCE = re.compile(r"\d+(?:[-–:./]\d+)+|\d+(?: \d+)+")
 _NOT_MATHS = re.compile(rf"{_SEQUENCE.pattern}|(?![a-z]\d$)(?=.*[A-Za-z]\d)[A-Za-z\d -]+|\(?[A-Za-z]\)?|[A-Za-z ,.'-]+")
 _SUBTRACTION = re.compile(r"-?[a-z]{1,2}(?: ?- ?[a-z]{1,2})+|-[a-z]")
 _UNIT = re.compile(r"(?:[a-z][a-zA-Z./^{}\d]*(?: |$)){1,3}|[A-Z]")
+_SPELLING = re.compile(r"square|cubic|[\s^{}23²³]")
 _CHOICE = re.compile(r"\(?([a-z])(?:\)|[.:] )(?!\W*(?:or|and|[a-z])\b).*")
 _ARITHMETIC = re.compile(r"(?!\d+ \d)(?:[\d .,+\-*/×÷·^(){}]|\\times|\\cdot|\\div)+")
 _NUMERALS = re.compile(r"\d+")
@@ -47,9 +48,11 @@ class Expected:
         return cls(as_words(text), expression, as_words(unit))
 
     def is_given_by(self, completion: str, search: Search, prompt: str) -> bool:
-        if not self.expression:
-            return self._has_words(completion, search)
         right = plain_number(self.expression)
+        if right is None and self._has_words(completion, search):
+            return True
+        if not self.expression:
+            return False
         expression, words = find_expression(completion, search, is_number=right is not None)
         if not expression or not self._has_unit(words, search):
             return False
@@ -79,7 +82,7 @@ class Expected:
         said = "" if words.startswith((".", "\n", "*", "!", "<")) and search != "whole" else as_words(words)
         if search == "whole":
             return said in ("", self.unit)
-        return not said or said.replace(" ", "").startswith(self.unit.replace(" ", "").removesuffix("s"))
+        return not said or _SPELLING.sub("", said).startswith(_SPELLING.sub("", self.unit).removesuffix("s"))
 
 
 def _places(number: Decimal) -> int:
@@ -92,7 +95,7 @@ def _same_number(first: Decimal, second: Decimal) -> bool:
     if not short or _places(long) <= MOST_PLACES:
         return short == long
     error = abs(Fraction(short) - Fraction(long))
-    is_rounded = _places(short) >= FEWEST_PLACES and 2 * error * 10 ** _places(short) <= 1
+    is_rounded = _places(short) >= FEWEST_PLACES and error <= Fraction(1, 2 * 10 ** _places(short))
     return is_rounded or error <= abs(Fraction(long)) / 10**MOST_PLACES
 
 

@@ -14,6 +14,7 @@ _DECORATION = " \t\r\n*_`\"'"
 _SCALES = {"thousand": "e3", "million": "e6", "billion": "e9", "trillion": "e12", "percent": "%"}
 _SCALE = re.compile(rf"(?<=\d) ?(?:\\text\{{ ?)?({'|'.join(_SCALES)})\b(?:(?<=[^}}])\}})?")
 _UNSEEN = re.compile(r"\\?[$€£]|(?<!\\)\\[()\[\]]|\\! ?|(?<=\d)\\,(?=\d{3})|\\displaystyle")
+_ORDINAL = re.compile(r"\^\{?\\(?:text|mathrm)\{(st|nd|rd|th)\}\}?")
 _SPACE = re.compile(r"(?:(?<!\\)\\[,;: ]|\\q?quad|[^\S\n])+")
 _STYLE = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{"
 _STYLED = re.compile(rf"{_STYLE}([^{{}}]*)\}}")
@@ -43,7 +44,7 @@ _UNIT = re.compile(r"(?:\^\{?[23]\}?|\D)*")
 def cleaned(text: str) -> str:
     """Less what only lays the text out, such as dollar signs and LaTeX's spaces."""
     text = text.replace("{,}", ",").replace("\\%", "%").replace("−", "-")
-    text = _SPACE.sub(" ", _UNSEEN.sub("", text))
+    text = _SPACE.sub(" ", _UNSEEN.sub("", _ORDINAL.sub(r"\1", text)))
     return _SCALE.sub(lambda scale: _SCALES[scale[1]], text).strip(_DECORATION)
 
 
