@@ -12,7 +12,7 @@ from alignrl.folder import claimed, fresh_path
 from alignrl.modes import default_modes
 from alignrl.run import Run
 from alignrl.setup import Setup
-from alignrl.tables import PYTHON_OBJECT, Tables
+from alignrl.tables import PYTHON_OBJECT, Tables, shown
 from alignrl.trainer import Trainer
 
 CHANGEABLE_ON_RESUME = ("iterations", "device", "checkpoint_every", "keep_checkpoints", "shard", "plugins")
@@ -52,7 +52,7 @@ def resume(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = Fa
     adjustable = [f"{key}.{name}" for key, part in config.components().items() for name in sorted(part.adjustable)]
     if len(config.rewards) == 1:
         adjustable = [key.replace("reward.0.", "reward.") for key in adjustable]
-    _refuse_changes(run.config, config.tables(), [*CHANGEABLE_ON_RESUME, *adjustable])
+    _refuse_changes(shown(run.config), shown(config.tables()), [*CHANGEABLE_ON_RESUME, *adjustable])
     _train(config, run.path, run.path, quiet=quiet, resume=True)
     return run
 
@@ -76,7 +76,7 @@ def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resu
         assert folder is not None
         # Unless the user set it, an algorithm may yet fit `iterations` to its data.
         unsettled = {"iterations"} - config.settings.model_fields_set
-        display.show_config({key: value for key, value in config.tables().items() if key not in unsettled})
+        display.show_config({key: value for key, value in shown(config.tables()).items() if key not in unsettled})
         for kind in config.unused:
             display.say(f"The {kind} table is left out: nothing in this run uses it.")
         for problem in config.registry.problems:

@@ -31,6 +31,21 @@ class Checkpoints:
         found = [path for path in self.folder.glob("*") if path.name.isdigit()]
         return sorted(found, key=lambda path: int(path.name), reverse=True)
 
+    def sizes(self) -> dict[Path, int]:
+        """Each checkpoint's bytes, the newest first."""
+        return {path: sum(file.stat().st_size for file in path.glob("*")) for path in self._newest_first()}
+
+    def make_room(self, needed: int) -> bool:
+        """Whether these many bytes are free, after deleting old checkpoints if that helps. The newest stays."""
+        lacking, spare = needed - shutil.disk_usage(self.folder).free, [*self.sizes().items()][1:]
+        if lacking > sum(size for _, size in spare):
+            return False
+        while lacking > 0:
+            path, size = spare.pop()
+            _delete(path)
+            lacking -= size
+        return True
+
     def save(self, iteration: int, state: State, *, keep: int, write: bool = True) -> None:
         """Every process calls this, since sharded tensors are gathered; the one with `write` writes."""
         tensors: dict[str, Tensor] = {}
@@ -47,7 +62,7 @@ class Checkpoints:
         # Any later one was passed over as damaged, and must not push a good one out.
         earlier = [path for path in self._newest_first() if int(path.name) <= iteration]
         for path in set(self._newest_first()) - set(earlier[:keep]):
-            shutil.rmtree(path)
+            _delete(path)
 
     def load(self, say: Callable[[str], None]) -> State | None:
         """The newest state that is intact, if there is one."""
@@ -57,7 +72,7 @@ class Checkpoints:
                 check_version(record, folder)
                 if record["checksum"] != _checksum(folder, record["state"]):
                     raise ValueError("its checksum does not match")
-            except (OSError, ValueError, KeyError, TypeError) as error:
+            except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
                 say(f"Passing over the damaged checkpoint {folder}: {error}")
                 continue
             state: State = _decode(record["state"], load_file(folder / "tensors.safetensors"))
@@ -71,6 +86,11 @@ def check_version(record: dict[str, Any], path: Path) -> None:
             f"{path} has format version {record['format_version']}, and this alignrl reads up to "
             f"{FORMAT_VERSION}. Upgrade alignrl."
         )
+
+
+def _delete(checkpoint: Path) -> None:
+    """Windows refuses while any program has a file open or mapped. The next save then tries again."""
+    shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 def _checksum(folder: Path, tree: Any) -> str:
@@ -115,5 +135,5 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     [(tag, content)] = value.items()
     if tag == "dict":
         return {tuple(key) if isinstance(key, list) else key: _decode(item, tensors) for key, item in content}
-    # A private view of the file: it can be written to, and outlives the file.
-    return tensors[content] if tag == "tensor" else tensors[content].numpy()
+    # A tensor is a private view of the file, so that weights are never in memory twice. Arrays are often kept.
+    return tensors[content] if tag == "tensor" else tensors[content].numpy().copy()

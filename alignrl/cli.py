@@ -7,7 +7,9 @@ import io
 import json
 import os
 import sys
+import traceback
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,8 +17,9 @@ import typer
 
 from alignrl.allocator import tune_process
 from alignrl.errors import RunError, UserError
+from alignrl.redaction import hide_secrets
 from alignrl.registry import DISTRIBUTION, Registry
-from alignrl.terminal import console, printable
+from alignrl.terminal import LastingStream, console, printable
 
 Overrides = Annotated[
     list[str] | None,
@@ -177,8 +180,21 @@ def _application(arguments: list[str]) -> typer.Typer:
 
 
 def _explain(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if _is_first_to_say(message):
         console(stderr=True).print(printable(message))
+
+
+def _is_first_to_say(message: str) -> bool:
+    """Under torchrun, one process may fail alone, or all of them alike. They count in the launcher's store."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return True
+    from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
+
+    try:
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=2))
+        return store.add(f"alignrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{printable(message):.1000}", 1) == 1
+    except DistError:
+        return True
 
 
 def _explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
@@ -202,6 +218,9 @@ def _take_over_process(command: str) -> None:
         atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
     if command in COMMANDS:
         tune_process()
+    if command in ("train", "resume"):  # the user's own code prints too
+        sys.stdout, sys.stderr = (stream and LastingStream(stream) for stream in (sys.stdout, sys.stderr))
+    sys.excepthook = lambda *error: sys.stderr.write(hide_secrets("".join(traceback.format_exception(*error))))
 
 
 def main(arguments: list[str] | None = None) -> None:

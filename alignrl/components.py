@@ -330,7 +330,10 @@ class Algorithm(Component):
 
     @abstractmethod
     def iterate(self, iteration: int) -> Iteration:
-        """Run one iteration. They count from 1."""
+        """Run one iteration. They count from 1.
+
+        Ask the rewards before changing any state: if one fails or hangs, the run is saved as it then stands.
+        """
 
     def evaluate(self) -> Metrics:
         """The figures for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""

@@ -19,11 +19,15 @@ from alignrl.components import (
 from alignrl.errors import UserError, suggest
 from alignrl.needs import Need
 from alignrl.options import Settings
+from alignrl.redaction import SECRET
 from alignrl.registry import Registry
 from alignrl.tables import (
     PYTHON_OBJECT,
     Tables,
     component_class,
+    is_rows,
+    is_saved_run,
+    leaves,
     merge_table,
     missing_object,
     name_of,
@@ -85,14 +89,9 @@ def configure(
     if files:
         registry = Registry([*files, *plugins])
     files += [str(Path(plugin).resolve()) for plugin in plugins if isinstance(plugin, str | Path)]
-    saved = tables if _is_saved_run(source) else {}
+    saved = tables if isinstance(source, str | Path) and is_saved_run(Path(source)) else {}
     tables = _with_earlier_values(override(tables, normalise(overrides), registry), saved, registry)
     return _resolve(tables | {"plugins": list(dict.fromkeys(files))}, registry)
-
-
-def _is_saved_run(source: Any) -> bool:
-    path = Path(source) if isinstance(source, str | Path) else Path()
-    return path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
 
 
 def _with_earlier_values(tables: Tables, saved: Tables, registry: Registry) -> Tables:
@@ -105,7 +104,7 @@ def _with_earlier_values(tables: Tables, saved: Tables, registry: Registry) -> T
         return {name: value for name, value in earlier.items() if name not in was} | table
 
     result = dict(tables)
-    for kind in KINDS.keys() & tables.keys() & saved.keys():
+    for kind in [kind for kind in KINDS if kind in tables and kind in saved]:
         now, before = (given if isinstance(given, list) else [given] for given in (tables[kind], saved[kind]))
         updated = [filled(kind, table, before[at] if at < len(before) else {}) for at, table in enumerate(now)]
         result[kind] = updated if isinstance(tables[kind], list) else updated[0]
@@ -124,6 +123,9 @@ def _make(kind: str, table: Tables, defaults: Tables, registry: Registry, key: s
     for name, value in options.items():
         if isinstance(value, str) and value == PYTHON_OBJECT:
             raise missing_object(f"{key}.{name}")
+        for place, leaf in () if is_rows(name, value) else leaves(value, f"{key}.{name}"):
+            if isinstance(leaf, str) and leaf == SECRET:
+                raise UserError(f"{place} is a secret, which a run does not save. Give it again, as in {place}=VALUE.")
     return cls.from_table(options, f"{key}.")
 
 
@@ -164,6 +166,8 @@ def _resolve(tables: Tables, registry: Registry) -> Config:
         unused=[kind for kind in ("advantage", "objective", "value") if kind in tables and kind not in chosen],
         **chosen,
     )
+    for component in config.components().values():
+        writable(component)  # finds its secrets, before any message can quote one
     _check_fit(config)
     return config
 

@@ -4,6 +4,8 @@ import difflib
 import traceback
 from collections.abc import Iterable
 
+from alignrl.redaction import hide_secrets
+
 
 class UserError(Exception):
     """The user's input is wrong. The command line prints the message and exits with status 2."""
@@ -15,6 +17,10 @@ class RewardError(UserError):
 
 class RunError(Exception):
     """A run cannot go on, through no fault in its input. The command line exits with status 1."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run at a point where it can be saved."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -32,4 +38,4 @@ def describe(error: BaseException) -> str:
     place = (
         f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and not isinstance(error, SyntaxError) else ""
     )
-    return f"{type(error).__name__}: {error}{place}"
+    return hide_secrets(f"{type(error).__name__}: {error}{place}")

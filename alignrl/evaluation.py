@@ -1,7 +1,6 @@
 """Measuring a finished run's model again, beside the policy that it started from."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,13 @@ from alignrl.comparison import EVALUATION, Figures, compare, evaluation_table
 from alignrl.config import configure
 from alignrl.display import Display
 from alignrl.errors import UserError
-from alignrl.files import write_text
-from alignrl.inputs import describe_inputs
+from alignrl.files import count_lines, read_json, write_json
 from alignrl.modes import default_modes
+from alignrl.provenance import Inputs, model_provenance, reward_name
+from alignrl.report.groups import flattened
 from alignrl.run import Run
 from alignrl.setup import Setup
-from alignrl.tables import PYTHON_OBJECT, normalise
+from alignrl.tables import PYTHON_OBJECT, normalise, shown
 from alignrl.terminal import one_line
 from alignrl.trainer import measure
 
@@ -29,10 +29,10 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
     on other prompts. Pass again any object that `config.toml` could not hold.
     """
     run = Run(path, plugins=plugins, **overrides)
-    model = run.model_folder
+    provenance, summary = model_provenance(run), read_json(run.path / "summary.json")
     config = configure(run.path / "config.toml", plugins=plugins, **overrides)
     for kind in ("task", "algorithm"):
-        trained = run.config[kind]["name"]
+        trained = run.config.get(kind, {}).get("name", PYTHON_OBJECT)
         if trained not in (PYTHON_OBJECT, config.components()[kind].name):
             raise UserError(f"An evaluation cannot change {kind}.name: the model was saved by '{trained}'.")
     display = Display(quiet=quiet)
@@ -41,47 +41,56 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
 
     config.task.evaluating(run)
     with setup.started():
-        notes = _changed_inputs(run, setup, overrides)
+        inputs = Inputs(setup)
         before = measure(setup) if setup.algorithm.evaluates_start else None
-        setup.algorithm.adopt(model)
+        setup.algorithm.adopt(run.model_folder)
         result = compare(measure(setup), before)
 
-    if run.finished and _judged_otherwise(run, setup, result):
-        summary = run.summary
+    changed = inputs.changed_since(provenance["inputs"] or {})
+    if "eval_data" in normalise(overrides).get("task", {}):
+        changed = [name for name in changed if name != "task.eval_data"]
+    result["inputs"] = inputs.digests
+    if provenance["iterations"] is not None:
+        result["iterations"] = provenance["iterations"]
+    has_edited_reward = any(reward_name(reward) in changed for reward in config.rewards)
+    is_same_model = summary and summary.get("iterations") == provenance["iterations"]
+    if is_same_model and (has_edited_reward or _judged_otherwise(run, summary, setup, result)):
         result["second_reward"] = " and ".join(reward.title for reward in config.rewards)
         result["training_reward"] = _rewards_only(compare(summary, summary.get("before")))
-    result["notes"] = [*notes, *_disagreements(result)]
+    result["notes"] = [*_provenance_notes(run, provenance, changed), *_disagreements(result)]
     if setup.processes.is_main:
         for line in _lines(result):
             display.say(line)
         try:
-            write_text(run.path / EVALUATION, json.dumps(result, indent=2) + "\n")
+            write_json(run.path / EVALUATION, result)
             display.say(f"Saved in {run.path / EVALUATION}")
         except OSError as error:
             display.say(f"Not saved in {run.path}: {error.strerror}.")
     return result
 
 
-def _changed_inputs(run: Run, setup: Setup, overrides: Mapping[str, Any]) -> list[str]:
-    path = run.path / "checkpoints" / "inputs.json"
-    recorded = json.loads(path.read_text())["fixed"] if path.is_file() else {}
-    now = describe_inputs(setup)["fixed"]
-    if "eval_data" in normalise(overrides).get("task", {}):
-        recorded.pop("task.eval_data", None)
-    return [
-        f"{name} is not what the run trained with."
-        for name, digest in recorded.items()
-        if now.get(name, digest) != digest
-    ]
+def _provenance_notes(run: Run, provenance: Figures, changed: Sequence[str]) -> Iterator[str]:
+    yield from (f"{name} is not what the run trained with." for name in changed)
+    if provenance["inputs"] is None:
+        yield "The run has no record of its data and starting model, so a change in either would go unnoticed."
+    iteration, logged = provenance["iterations"], count_lines(run.path / "metrics.jsonl")
+    if iteration is None or iteration < logged:
+        which = "an earlier finish" if iteration is None else f"iteration {iteration}"
+        yield (
+            f"The run has trained on to iteration {logged}, and these figures are of the model from {which}. "
+            f"To export the later one: alignrl resume {run.path} iterations={logged}"
+        )
 
 
-def _judged_otherwise(run: Run, setup: Setup, result: Figures) -> bool:
+def _judged_otherwise(run: Run, summary: Figures, setup: Setup, result: Figures) -> bool:
     """Whether the rewards have been replaced. Two Python functions look alike in a config, so titles count too."""
 
     def titles(figures: Figures) -> list[str]:
         return [title for sample in figures.get("samples", [])[:1] for title in sample.get("rewards", {})]
 
-    return run.config.get("reward") != setup.config.tables().get("reward") or titles(run.summary) != titles(result)
+    # An option that the saved config lacks is newer than the run.
+    saved, now = (flattened(shown(tables.get("reward")), "reward") for tables in (run.config, setup.config.tables()))
+    return not saved.items() <= now.items() or titles(summary) != titles(result)
 
 
 def _rewards_only(result: Figures) -> Figures:
@@ -113,6 +122,8 @@ def _lines(result: Figures) -> Iterator[str]:
     if any(value for name, value in result.items() if name.endswith("_interval")):
         yield "\nBrackets hold 95% confidence intervals."
     samples, earlier = result.get("samples", []), result.get("before", {}).get("samples", [])
+    if "iterations" in result:
+        yield f"The model is from iteration {result['iterations']}."
     if "evaluated_on" in result:
         prompts = len({str(sample["prompt"]) for sample in samples})
         size = f": {len(samples):,} completions of {prompts:,} prompts" if samples else ""

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from alignrl.errors import UserError, suggest
+from alignrl.redaction import redacted
 
 NONE = "none"
 """How TOML and the command line, which have no null, unset an option."""
@@ -30,6 +31,12 @@ class FromFile(str):
     """A string read from a config file, which remembers the file's folder in case it is a path."""
 
     folder: Path
+
+
+def split_location(text: str) -> tuple[Path, str]:
+    """A location's path, and what follows it."""
+    path = _SELECTOR.sub("", text)
+    return Path(path), text.removeprefix(path)
 
 
 def _locate(value: Any) -> Any:
@@ -114,7 +121,8 @@ class Options(BaseModel):
             if first["type"] == "missing":
                 about = cls.model_fields[name].description or ""
                 raise UserError(f"{prefix}{name} is required. {about}".strip()) from None
-            raise UserError(f"{prefix}{name} cannot be {first['input']!r:.80}. {reason}.") from None
+            given = redacted(first["input"], ".".join(map(str, first["loc"])))
+            raise UserError(f"{prefix}{name} cannot be {given!r:.80}. {reason}.") from None
 
 
 class Settings(Options):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from alignrl.errors import RunError, UserError
+from alignrl.errors import RunError, Stopped, UserError
 
 T = TypeVar("T")
 DRAIN_SECONDS = 0.2
@@ -72,7 +72,7 @@ class Processes:
         """If the block raises an explained error on one process, raise it on all, so that none is left waiting."""
         try:
             yield
-        except (UserError, RunError) as error:
+        except (UserError, RunError, Stopped) as error:
             self.gather(type(error)(str(error)))
             raise
         for failure in self.gather(None):

@@ -1,13 +1,12 @@
 """A run's folder, as its user reads it."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from alignrl.errors import UserError
-from alignrl.files import read_lines
+from alignrl.files import count_lines, read_json, read_lines
 from alignrl.modes import default_modes
 from alignrl.registry import Registry
 from alignrl.tables import Tables, component_class, normalise, read_file
@@ -41,13 +40,14 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return (self.path / "summary.json").is_file()
+        """Whether it has a summary, and has not trained on since."""
+        summary, logged = read_json(self.path / "summary.json"), count_lines(self.path / "metrics.jsonl")
+        return bool(summary) and summary.get("iterations", logged) >= logged
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The final evaluation."""
-        summary: dict[str, Any] = json.loads(self._result("summary.json").read_text(encoding="utf-8"))
-        return summary
+        """The evaluation from when the run last finished, which was after its `iterations`."""
+        return read_json(self._result("summary.json"))
 
     @property
     def model_folder(self) -> Path:
@@ -58,9 +58,10 @@ class Run:
     def policy(self) -> Any:
         """The trained policy, loaded from `model/`."""
         tables, objects = self.config, normalise(self._objects)
-        registry = Registry([*tables["plugins"], *self._plugins])
+        registry = Registry([*tables.get("plugins", []), *self._plugins])
         task, algorithm = (
-            component_class(kind, tables[kind] | objects.get(kind, {}), registry) for kind in ("task", "algorithm")
+            component_class(kind, tables.get(kind, {}) | objects.get(kind, {}), registry)
+            for kind in ("task", "algorithm")
         )
         return algorithm.load_policy(self.model_folder, task)
 

@@ -1,8 +1,9 @@
 """A config before validation: nested dicts from TOML files, the command line and Python."""
 
+import json
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,59 @@ import tomli_w
 from alignrl.components import KINDS, Component
 from alignrl.errors import UserError, suggest
 from alignrl.options import NONE, FromFile, Options
+from alignrl.redaction import redacted
 from alignrl.registry import Registry
+from alignrl.relocation import new_locations
+from alignrl.state import digest
 
 Tables = dict[str, Any]
 
 PYTHON_OBJECT = "<python object>"
 """What a config file holds in place of something that TOML cannot."""
 MAX_WRITTEN_ITEMS = 1000
+MAX_DEPTH = 64
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 FUNCTION_REWARD = "python"
 
 
+def leaves(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The values within tables and lists, each with the key that an override would set it by."""
+    if depth > MAX_DEPTH:  # so that all that reads a config later stays within Python's own limit
+        raise UserError(f"The option {key:.40} {TOO_DEEP}.")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from leaves(item, f"{key}.{name}".lstrip("."), depth + 1)
+    elif isinstance(value, list):
+        yield from ((key, leaf) for item in value for _, leaf in leaves(item, key, depth + 1))
+    else:
+        yield key, value
+
+
+def is_saved_run(path: Path) -> bool:
+    return path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
+
+
 def read_file(path: Path) -> Tables:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise UserError(f"Cannot read the config {path}: it {TOO_DEEP}.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from None
+    folder, texts = path.resolve().parent, [leaf for _, leaf in leaves(tables) if isinstance(leaf, str)]
+    moved = new_locations(folder, texts) if is_saved_run(path) else {}
+
     def remember_folder(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: remember_folder(item) for key, item in value.items()}
+            return {key: item if is_rows(key, item) else remember_folder(item) for key, item in value.items()}
         if isinstance(value, list):
             return [remember_folder(item) for item in value]
         if isinstance(value, str):
-            value = FromFile(value)
-            value.folder = path.resolve().parent
+            value = FromFile(moved.get(value, value))
+            value.folder = folder
         return value
 
-    try:
-        return normalise(remember_folder(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise UserError(f"Cannot read the config {path}: {error}") from None
+    return normalise(remember_folder(tables))
 
 
 def read_source(source: str | Path | Mapping[str, Any] | None, registry: Registry) -> Tables:
@@ -56,10 +85,13 @@ def parse_overrides(overrides: Iterable[str]) -> Tables:
             raise UserError(f"'{override}' should have the form key=value, as in algorithm.learning_rate=1e-5.")
         try:
             value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+        except RecursionError:
+            raise UserError(f"The option {key:.40} {TOO_DEEP}.") from None
+        except ValueError:
             value = {"True": True, "False": False}.get(text, text)
         for part in reversed(key.split(".")):
             value = {part: value}
+        list(leaves(value))  # checks the depth
         tables = _deep_merge(tables, normalise(value))
     return tables
 
@@ -168,23 +200,46 @@ def override(base: Tables, changes: Tables, registry: Registry) -> Tables:
     return merged
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: Any, depth: int = 2) -> bool:
+    """Whether a file would give it back as it is. An option starts two tables deep."""
+    if depth >= MAX_DEPTH:
+        return False
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+        return all(isinstance(key, str) and _is_plain(item, depth + 1) for key, item in value.items())
     if isinstance(value, list):  # a tuple in a row would come back as a list, which a reward can tell apart
-        return len(value) <= MAX_WRITTEN_ITEMS and all(map(_is_plain, value))
+        return len(value) <= MAX_WRITTEN_ITEMS and all(_is_plain(item, depth + 1) for item in value)
     return isinstance(value, str | int | float)
 
 
-def writable(value: Any) -> Any:
+def is_rows(name: str, value: Any) -> bool:
+    """Whether an option holds the data itself, in place of a file's name."""
+    columns = value.values() if isinstance(value, dict) else [value]
+    return name.rpartition("_")[2] == "data" and all(isinstance(column, list | tuple) for column in columns)
+
+
+def writable(value: Any, name: str = "") -> Any:
     """An option's value as a config file holds it."""
     if value is None:
         return NONE
     if isinstance(value, Options):
-        return {name: writable(item) for name, item in value.options().items()}
+        return {name: writable(item, name) for name, item in value.options().items()}
     if isinstance(value, Path):
         return str(value)
-    return value if _is_plain(list(value) if isinstance(value, tuple) else value) else PYTHON_OBJECT
+    if _is_plain(list(value) if isinstance(value, tuple) else value):
+        return value if is_rows(name, value) else redacted(value, name)  # a column may be called `secret`
+    if isinstance(value, dict) and not is_rows(name, value):
+        redacted(value)  # messages must hide its secrets all the same
+    return PYTHON_OBJECT
+
+
+def shown(value: Any, name: str = "") -> Any:
+    """Written tables as a screen or a report may show them: with no secrets, and rows only counted."""
+    if is_rows(name, value):
+        size = f"{len(value):,} {'columns' if isinstance(value, dict) else 'rows'}"
+        return f"<{size}, digest {digest([json.dumps(value, default=str, sort_keys=True)]):.8}>"
+    if isinstance(value, dict):
+        return {key: shown(item, key) for key, item in value.items()}
+    return [shown(item, name) for item in value] if isinstance(value, list) else redacted(value, name)
 
 
 def to_toml(tables: Tables) -> str:

@@ -1,8 +1,6 @@
 """Driving an algorithm through its iterations, with logs and checkpoints."""
 
-import json
-import signal
-import threading
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,23 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from alignrl.allocator import release_memory
-from alignrl.checkpoints import Checkpoints
+from alignrl.comparison import is_number
 from alignrl.display import Display
-from alignrl.errors import RewardError, RunError, UserError, describe
-from alignrl.files import partial_folder, plain, replacing_folder, write_text
+from alignrl.errors import RewardError, RunError, Stopped, UserError, describe
+from alignrl.files import plain, write_json, write_text
 from alignrl.folder import Logs
-from alignrl.inputs import compare_inputs, describe_inputs, record_inputs
+from alignrl.provenance import Inputs
 from alignrl.registry import DISTRIBUTION
+from alignrl.relocation import record_origin
 from alignrl.report import REPORT, save_report
 from alignrl.run import Run
 from alignrl.setup import Setup
+from alignrl.state import State
+from alignrl.stopping import StopRequests
+from alignrl.storage import Storage
 from alignrl.tables import to_toml
 
 CHECKPOINT_SECONDS = 300
-LIBRARIES = (DISTRIBUTION, "torch", "transformers", "gymnasium", "numpy")
+LIBRARIES = (DISTRIBUTION, "transformers", "gymnasium", "numpy")
 
 
 class Trainer:
@@ -36,81 +37,102 @@ class Trainer:
     def __init__(self, setup: Setup, folder: Path, display: Display) -> None:
         self.setup, self.folder, self.display = setup, folder, display
         self.processes, self.settings = setup.processes, setup.settings
-        self.checkpoints = Checkpoints(folder / "checkpoints")
+        self.inputs, self.storage, self.stop = Inputs(setup), Storage(setup, folder), StopRequests(setup.say)
+        for reward in setup.rewards:
+            vars(reward)["score"] = self.stop.droppable(reward.score)
         self.iteration = self.saved_iteration = 0
-        self.converged = self.reported = False
+        self.converged = self.is_mid_iteration = self.needs_report = False
         self.before: dict[str, Any] | None = None
+        self.notes: list[str] = []
 
     def train(self, *, resume: bool) -> None:
-        inputs = describe_inputs(self.setup)
-        log_sizes = self._restore(inputs) if resume else {}
-        self._on_main(lambda: self._open_folder(inputs, log_sizes))
         try:
-            if self.iteration == 0 and self.setup.algorithm.evaluates_start:
-                self.setup.say("Evaluating the starting policy.")
-                self.before = measure(self.setup)
-            self._emit("alignrl_run_started")
-            self._iterate()
-            self._finish()
+            self._begin(resume=resume)
+            with self.stop.listening(), self._saving_on_failure():
+                self._emit("alignrl_run_started")
+                self._iterate()
+                self._save_result()
+            self._write_summary()
+            self._report()
+            self._emit("alignrl_run_finished")
+            if self.processes.is_main:
+                self.display.show_summary(self.run.summary, self.folder)
         except RewardError as error:
-            self._checkpoint()
             raise RewardError(f"{error}\nOnce that is fixed, go on with: alignrl resume {self.folder}") from error
+        except Stopped:
+            saved = "and saved" if self.saved_iteration == self.iteration else "with no new checkpoint"
+            raise KeyboardInterrupt(
+                f"Stopped {saved} after iteration {self.iteration}. Go on with: alignrl resume {self.folder}"
+            ) from None
         finally:
-            if self.iteration and not self.reported:
+            if self.needs_report and self.iteration:
                 self._report()
 
-    def _restore(self, inputs: dict[str, Any]) -> dict[str, int]:
-        with self.processes.together():
-            compare_inputs(inputs, self.checkpoints.folder, self.setup)
-            state = self.checkpoints.load(self.setup.say)
-        if len(set(self.processes.gather(state and state["iteration"]))) > 1:
-            raise UserError(f"The processes see different checkpoints. {self.folder} must be on a shared disk.")
-        if state is None and (self.folder / "model").exists():
-            raise UserError(f"{self.folder} has no usable checkpoint, and starting again would replace its model.")
+    def _begin(self, *, resume: bool) -> None:
+        state = self.storage.saved_state(self.inputs) if resume else None
+        self.storage.check_room()
         if state is None:
-            self.setup.say("There is no checkpoint to resume from, so the run starts again.")
-            return {}
-        if state["iteration"] > self.settings.iterations:
-            raise UserError(f"iterations is the new total, and this run has already done {state['iteration']}.")
+            self._open_folder({})
+        # On a resume too, since the reward may have been changed, and it must judge both ends of the run alike.
+        if self.setup.algorithm.evaluates_start:
+            self.setup.say("Evaluating the starting policy.")
+            self.before = measure(self.setup)
+        if state is not None:
+            self._restore(state)
+            self._open_folder(state["logs"])
+
+    def _restore(self, state: State) -> None:
         self.iteration = self.saved_iteration = state["iteration"]
-        self.converged, self.before = state["converged"], state["before"]
+        self.converged, self.notes = state["converged"], state.get("notes", [])
         for key, component in self.setup.config.components().items():
             component.load_state(state["components"][key])
         self.setup.say(f"Resuming after iteration {self.iteration}.")
-        return dict(state["logs"])
+        then, now = ((figures or {}).get("reward", math.nan) for figures in (state["before"], self.before))
+        if is_number(then) and is_number(now) and abs(now - then) > 1e-3 * abs(then) + 1e-6:
+            self.notes.append(
+                f"At the resume after iteration {self.iteration}, the starting policy scored {now:.4g}, where it had "
+                f"scored {then:.4g}. If the reward or the task was changed, the earlier metrics are by the old one."
+            )
+            self.setup.say(self.notes[-1])
 
-    def _open_folder(self, inputs: dict[str, Any], log_sizes: dict[str, int]) -> None:
-        record_inputs(inputs, self.checkpoints.folder)
-        write_text(self.folder / "config.toml", to_toml(self.setup.config.tables()))
-        self.logs = Logs(self.folder, log_sizes)
-        # A summary marks a finished run, and this one no longer is.
-        (self.folder / "summary.json").unlink(missing_ok=True)
-        self.run = Run(self.folder)
+    def _open_folder(self, log_sizes: dict[str, int]) -> None:
+        def write() -> None:
+            self.inputs.record(self.folder)
+            write_text(self.folder / "config.toml", to_toml(self.setup.config.tables()))
+            record_origin(self.folder)
+            self.logs, self.run = Logs(self.folder, log_sizes), Run(self.folder)
+
+        self._on_main(write)
+        self.needs_report = True
 
     def _iterate(self) -> None:
         total, every = self.settings.iterations, self.settings.checkpoint_every
         last_saved = time.monotonic()
-        with self.display.progress(self.iteration, total), _stop_requests(self.setup.say) as stop:
+        with self.display.progress(self.iteration, total):
             while self.iteration < total and not self.converged:
                 self._one_iteration()
+                self._stop_if_asked()
                 overdue = time.monotonic() - last_saved > CHECKPOINT_SECONDS
-                due = self.iteration % every == 0 if every else overdue
-                due, stopping = self.processes.sum(torch.tensor([int(due), int(stop.is_set())])).tolist()
-                if due or stopping:
+                is_due = self.iteration % every == 0 if every else self._on_any_process(overdue)
+                if is_due and self.iteration < total and not self.converged:
                     self._checkpoint()
                     last_saved = time.monotonic()
-                if stopping:
-                    raise KeyboardInterrupt(f"Stopped and saved. Go on with: alignrl resume {self.folder}")
-        self._checkpoint()
+                    self._stop_if_asked()
+
+    def _on_any_process(self, condition: bool) -> bool:
+        return any(self.processes.gather(condition))
+
+    def _stop_if_asked(self) -> None:
+        if self._on_any_process(self.stop.count > 0):
+            raise Stopped
 
     def _one_iteration(self) -> None:
-        number = self.iteration + 1
+        number, self.is_mid_iteration = self.iteration + 1, True
         self.setup.reseed("iteration", number, self.processes.rank)
         began = time.perf_counter()
         result = self.setup.algorithm.iterate(number)
         metrics = plain({"iteration": number, "seconds": time.perf_counter() - began} | result.metrics)
         samples = plain([{"iteration": number} | sample for sample in result.samples])
-        self.iteration, self.converged = number, result.done
 
         def log() -> None:
             self.logs.append("metrics.jsonl", [metrics])
@@ -118,66 +140,92 @@ class Trainer:
                 self.logs.append("samples.jsonl", samples)
 
         self._on_main(log)
-        self.display.show_iteration(metrics)
-        self._emit("alignrl_iteration_finished", metrics=metrics, samples=samples)
+        self.iteration, self.converged = number, result.done
+        try:
+            self.display.show_iteration(metrics)
+            self._emit("alignrl_iteration_finished", metrics=metrics, samples=samples)
+        except BaseException:
+            # A resume repeats an iteration that some hook has missed, unless the user has asked for it to be saved.
+            self.is_mid_iteration = not (self.stop.count and self.processes.count == 1)
+            raise
+        self.is_mid_iteration = False
 
     def _checkpoint(self) -> None:
         if self.iteration == self.saved_iteration:
             return
-        state = {
-            "iteration": self.iteration,
-            "converged": self.converged,
-            "before": self.before,
-            "logs": self.logs.sizes() if self.processes.is_main else {},
-            "components": {key: component.state() for key, component in self.setup.config.components().items()},
-        }
-        with self.processes.together():
-            self.checkpoints.save(
-                self.iteration, state, keep=self.settings.keep_checkpoints, write=self.processes.is_main
-            )
-        self.saved_iteration = self.iteration
+        with self.stop.saving():
+            state = {
+                "iteration": self.iteration,
+                "converged": self.converged,
+                "before": self.before,
+                "notes": self.notes,
+                "logs": self.logs.sizes() if self.processes.is_main else {},
+            }
+            if self.storage.save_checkpoint(state):
+                self.saved_iteration = self.iteration
+
+    def _last_checkpoint(self) -> None:
+        """Its failure must cost neither the result nor the error that ends the run."""
+        try:
+            self._checkpoint()
+        except RunError as error:
+            self.setup.say(str(error))
+
+    @property
+    def _provenance(self) -> dict[str, Any]:
+        return {"iterations": self.iteration, "inputs": self.inputs.digests}
+
+    def _save_result(self) -> None:
+        """The model comes first, since it matters more than its checkpoint and takes a third of the room."""
+        release_memory()  # training's spare memory is in pieces too small for a model that evaluation may load
+        with self.stop.saving():
+            self.storage.export(self._provenance)
+            self._last_checkpoint()
+        self._stop_if_asked()
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            is_unchanged = not self.is_mid_iteration or isinstance(error, RewardError | Stopped)
+            # Saving takes every process, and only these errors are raised on all.
+            if is_unchanged and (self.processes.count == 1 or isinstance(error, UserError | RunError | Stopped)):
+                with self.stop.saving():
+                    self._last_checkpoint()
+                    if self.saved_iteration < self.iteration and not self._on_any_process(self.storage.model.exists()):
+                        self.storage.export(self._provenance)
+                        self.setup.say(f"The model of iteration {self.iteration} is in {self.storage.model}.")
+            raise
+
+    def _write_summary(self) -> None:
+        summary = measure(self.setup) | self._provenance
+        release_memory()
+        if self.before is not None:
+            summary["before"] = self.before
+        if self.notes:
+            summary["notes"] = self.notes
+        summary["versions"] = {library: version(library) for library in LIBRARIES} | {"torch": str(torch.__version__)}
+        self._on_main(lambda: write_json(self.folder / "summary.json", summary))
 
     def _report(self) -> None:
         """A run that stops or fails gets a report too, and no failure here may cost the run."""
-        self.reported = True
+        self.needs_report = False
         if self.processes.is_main:
             try:
                 save_report([self.run], self.setup.config.registry, self.folder / REPORT)
             except Exception as error:
                 self.setup.say(f"Could not write {REPORT}. {describe(error)}")
 
-    def _finish(self) -> None:
-        release_memory()  # training's spare memory is in pieces too small for a model that evaluation may load
-        model = self.folder / "model"
-        if self.processes.is_main:
-            with self._writing(), replacing_folder(model) as partial:
-                self.setup.algorithm.export(partial)
-        else:
-            self.setup.algorithm.export(partial_folder(model))
-        summary = measure(self.setup) | {"iterations": self.iteration}
-        if self.before is not None:
-            summary["before"] = self.before
-        summary["versions"] = {library: version(library) for library in LIBRARIES} | {"torch": str(torch.__version__)}
-        self._on_main(lambda: write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n"))
-        self._report()
-        self._emit("alignrl_run_finished")
-        self.display.show_summary(summary, self.folder)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"Cannot write in {self.folder}: {error}. The run resumes once that is fixed.") from error
-
     def _on_main(self, write: Callable[[], None]) -> None:
-        with self.processes.together(), self._writing():
+        with self.storage.writing():
             if self.processes.is_main:
                 write()
 
     def _emit(self, event: str, **arguments: Any) -> None:
-        if self.processes.is_main:
-            getattr(self.setup.config.registry.events, event)(run=self.run, **arguments)
+        with self.processes.together():
+            if self.processes.is_main:
+                getattr(self.setup.config.registry.events, event)(run=self.run, **arguments)
 
 
 def measure(setup: Setup) -> dict[str, Any]:
@@ -185,23 +233,3 @@ def measure(setup: Setup) -> dict[str, Any]:
     setup.reseed("evaluation", setup.processes.rank)
     result: dict[str, Any] = plain(setup.algorithm.evaluate())
     return result
-
-
-@contextmanager
-def _stop_requests(say: Callable[[str], None]) -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C or SIGTERM into a request to stop after this iteration. A second one stops at once."""
-    stop = threading.Event()
-
-    def request(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt("Stopped. `alignrl resume` goes on from the last checkpoint.")
-        stop.set()
-        say("Stopping after this iteration. Press Ctrl-C again to stop at once.")
-
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request) for number in signals}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

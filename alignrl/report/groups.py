@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from alignrl.comparison import EVALUATION, Figures, compare
-from alignrl.errors import UserError
+from alignrl.files import read_json
 from alignrl.report.logs import History
 from alignrl.run import Run
+from alignrl.tables import shown
 
 MAX_LABEL_OPTIONS = 3
 
@@ -24,26 +25,24 @@ def flattened(value: Any, key: str = "") -> dict[str, str]:
     return {key: str(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)}
 
 
-def _read_json(path: Path) -> Figures | None:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else None
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from None
-
-
 class Record:
     """All that a page shows of one run, read once."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.name = run, run.path.name
-        self.options = flattened(run.config)
+        self.options = flattened(shown(run.config))
         self.history = History.read(run.path)
-        summary = _read_json(run.path / "summary.json")
-        self.result = summary and compare(summary, summary.get("before"))
-        evaluation, written = run.path / EVALUATION, run.path / "summary.json"
-        # One made before a resume is about a model that has since been replaced.
-        is_current = summary and evaluation.is_file() and evaluation.stat().st_mtime >= written.stat().st_mtime
-        self.evaluation = _read_json(evaluation) if is_current else None
+        self.is_finished = run.finished
+        summary, evaluation = read_json(run.path / "summary.json"), read_json(run.path / EVALUATION)
+        self.result = compare(summary, summary.get("before")) if summary else None
+        self.evaluation = evaluation if summary and evaluation and _is_current(evaluation, summary, run.path) else None
+
+
+def _is_current(evaluation: Figures, summary: Figures, folder: Path) -> bool:
+    """One made before a resume is about a model that has since been replaced."""
+    if "iterations" in evaluation:
+        return bool(evaluation["iterations"] >= summary.get("iterations", 0))
+    return (folder / EVALUATION).stat().st_mtime >= (folder / "summary.json").stat().st_mtime  # format 1
 
 
 @dataclass

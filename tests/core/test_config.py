@@ -108,6 +108,24 @@ def test_a_wrong_option_is_named(override, message):
         resolved(*override.split())
 
 
+@pytest.mark.parametrize("depth", [100, 5000])
+@pytest.mark.parametrize(
+    "line", [lambda n: "x=" + "[" * n + "]" * n, lambda n: "x=" + "{x=" * n + "1" + "}" * n, lambda n: "x." * n + "x=1"]
+)
+def test_deep_nesting_is_named(tmp_path, line, depth):
+    (tmp_path / "deep.toml").write_text(line(depth))
+    for attempt in (lambda: configure(tmp_path / "deep.toml"), lambda: resolved(line(depth))):
+        with pytest.raises(UserError, match="levels deep"):
+            attempt()
+
+
+def test_a_value_that_holds_itself_is_named():
+    loop = {}
+    loop["again"] = loop
+    with pytest.raises(UserError, match=r"task\.env_kwargs.* levels deep"):
+        configure("cartpole-ppo", task={"env_kwargs": loop})
+
+
 def test_the_written_config_resolves_to_itself():
     tables = resolved("algorithm.max_grad_norm=none", "task.columns.prompt=question").tables()
     again = configure(tomllib.loads(to_toml(tables)))

@@ -52,12 +52,21 @@ def test_iterations_is_the_new_total(tmp_path, unbroken, cli):
     assert status == 2 and "already done 4" in error
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+)
 def test_a_signal_saves_the_run_and_stops_it(tmp_path, unbroken, number):
-    handler = signal.getsignal(number)
+    usual = signal.signal(number, signal.SIG_DFL)  # the tests may run under nohup
     with pytest.raises(KeyboardInterrupt, match="alignrl resume"):
         train(tmp_path / "run", after(2, lambda: signal.raise_signal(number)))
-    assert saved(tmp_path / "run") == [2] and signal.getsignal(number) == handler
+    assert saved(tmp_path / "run") == [2] and signal.signal(number, usual) == signal.SIG_DFL
+    assert_same_run(unbroken, alignrl.resume(tmp_path / "run", quiet=True))
+
+
+def test_a_hook_that_fails_as_the_run_stops_loses_no_iteration(tmp_path, unbroken):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "run", after(3, lambda: (signal.raise_signal(signal.SIGINT), 1 / 0)))
+    assert saved(tmp_path / "run") == [3]
     assert_same_run(unbroken, alignrl.resume(tmp_path / "run", quiet=True))
 
 
@@ -65,6 +74,7 @@ def test_a_signal_saves_the_run_and_stops_it(tmp_path, unbroken, number):
 def test_lines_past_the_checkpoint_are_not_doubled(tmp_path, unbroken, every):
     with pytest.raises(ZeroDivisionError):
         train(tmp_path / "run", after(3, lambda: 1 / 0), checkpoint_every=every)
+    assert saved(tmp_path / "run") == ([2] if every else [])
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"iteration": 4, "rew')
     assert_same_run(unbroken, alignrl.resume(tmp_path / "run", quiet=True))
@@ -165,4 +175,5 @@ def test_a_failed_export_is_explained_and_resumes(tmp_path, unbroken):
 
     with pytest.raises(RunError, match="resumes once that is fixed"):
         train(tmp_path / "run", task=Unwritable)
+    assert saved(tmp_path / "run") == [4]
     assert_same_run(unbroken, alignrl.resume(tmp_path / "run", task="bandit", value="constant", quiet=True))

@@ -94,6 +94,20 @@ def test_wrong_input_gets_one_message_and_status_2(cli, tmp_path, monkeypatch, a
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("text", ['{"reward": 1.', "", "[]", "[" * 100_000], ids=["cut", "empty", "a list", "deep"])
+def test_a_damaged_summary_is_named_and_a_resume_writes_it_again(train, cli, tmp_path, text):
+    train("--out", "run")
+    file = tmp_path / "run/summary.json"
+    intact = file.read_text()
+    file.write_text(text)
+    for command in ("eval", "report"):
+        status, _, error = cli(command, "run")
+        assert status == 2 and "summary.json is damaged" in error and len(error.splitlines()) == 1
+    with pytest.raises(UserError, match=r"summary\.json is damaged"):
+        _ = alignrl.load("run").summary
+    assert cli("resume", "run")[0] == 0 and file.read_text() == intact
+
+
 def test_the_library_raises_and_leaves_torch_as_it_was(tmp_path):
     class Broken(bandit.Bandit):
         threads = torch.get_num_threads() + 1

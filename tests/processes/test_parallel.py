@@ -113,3 +113,12 @@ def test_when_one_process_dies_the_rest_exit_and_the_run_resumes(folder):
     (folder / "die").unlink()
     assert torchrun("-m", "alignrl", "resume", "killed", cwd=folder).returncode == 0
     assert_same_run(alignrl.load(folder / "unbroken"), alignrl.load(folder / "killed"))
+
+
+@pytest.mark.parametrize("ranks", ["1", "01"])
+def test_an_error_is_printed_once_whichever_processes_meet_it(tmp_path, ranks):
+    (tmp_path / "mine.py").write_text(
+        f"import os, time\nif os.environ['RANK'] in {ranks!r}:\n    raise ValueError('no licence')\ntime.sleep(600)"
+    )
+    result = torchrun("-m", "alignrl", "train", "ppo", "task.model=m", "task.data=d", "reward=mine.py:f", cwd=tmp_path)
+    assert result.returncode != 0 and result.stderr.count("ValueError: no licence") == 1
