@@ -66,8 +66,10 @@ class Models:
         model = self._load(options.model)
         check_trainable(model)
         self.start = StartingModel(model, options.model, partial(self._load, options.model))
-        self.start_digest, self._base_weights = self.start.digest, [] if run.sharded else list(model.parameters())
+        self.start_digest = self.start.digest
+        self._base_weights = [] if run.sharded else list(model.parameters())  # for `unrounded`; shards stay in fp32
         self.policy = self._language_model(model)
+        self._embedding_rows = len(model.get_input_embeddings().weight)
         self.unlearned = self._find_unlearned(taught)
         self._prepare_for_training(self.policy, options.model, "task.model", self.unlearned)
         self.stop_ids = stop_ids(self.policy.model, tokenizer)
@@ -77,7 +79,7 @@ class Models:
 
     def check_tokens(self, texts: Iterable[Ids]) -> None:
         """Refuse a token that the model has no embedding for. The texts are read only if the tokenizer has some."""
-        rows = len(self.policy.model.get_input_embeddings().weight)
+        rows = self._embedding_rows
         for ids in texts if vocabulary_size(self.tokenizer) > rows else ():
             if (token := max(ids)) >= rows:
                 text, word = self.tokenizer.decode(list(ids)), self.tokenizer.decode([token])

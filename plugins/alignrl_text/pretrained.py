@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from transformers.utils import CONFIG_NAME, cached_file, logging
+from transformers.utils import CONFIG_NAME, logging
+from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from alignrl import UserError

@@ -35,7 +35,7 @@ ALIKE, UNEVEN = [0, 2], [0, 1, 2]
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
     """The relative error of each token's vector."""
     size = expected.norm(dim=-1).clamp(min=torch.finfo(expected.dtype).tiny)
-    return (found - expected).norm(dim=-1) / size
+    return torch.div((found - expected).norm(dim=-1), size)
 
 
 def _tolerance(device: torch.device, noise: float) -> float:

@@ -22,7 +22,7 @@ from alignrl_text.judging import Completion, judge, titles, weighted_sums
 from alignrl_text.options import TextOptions
 from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream
 from alignrl_text.rewards import PythonReward
-from alignrl_text.sequences import Ids, Sequences
+from alignrl_text.sequences import Ids, Sequences, padded
 from alignrl_text.splits import NO_HASHES, load_trained, save_trained, split_rows
 
 if TYPE_CHECKING:
@@ -221,17 +221,15 @@ class TextTask(TextOptions, Task):
 
         groups = [group for group, done in zip(groups, completions, strict=True) if done.reward is not None]
         scored = [done for done in completions if done.reward is not None]
+        drawn = [row for row, done in zip(logprobs, completions, strict=True) if done.reward is not None]
         batch = _sequences(scored).as_batch(
             self.run.device,
             scores=torch.tensor([done.reward for done in scored], dtype=torch.float32),
             finished=torch.tensor([done.finished for done in scored], dtype=torch.bool),
             group=torch.tensor(groups, dtype=torch.long),
+            sampler_logprobs=padded(drawn, 0, dtype=np.float32),
         )
         batch.scores, batch.gamma = batch.last_step * batch.scores[:, None], self.gamma
-        drawn = [one for row, done in zip(logprobs, completions, strict=True) if done.reward is not None for one in row]
-        batch.sampler_logprobs = torch.zeros_like(batch.scores).masked_scatter_(
-            batch.mask, batch.scores.new_tensor(drawn)
-        )
         samples = {
             row: _shown(done) | {"prompt_ids": done.prompt_ids, "completion_ids": done.ids}
             for row, done in enumerate(scored[:LOGGED_SAMPLES])
