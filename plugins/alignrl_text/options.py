@@ -1,11 +1,14 @@
 """The options of the text task."""
 
-from typing import Annotated, Literal
+from datetime import date
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from alignrl import Location, Options, Probability
+from alignrl import Added, Location, Options, Probability
 from alignrl_text.prompts import LongPrompts
+
+IsoDate = Annotated[str, BeforeValidator(lambda given: date.fromisoformat(str(given)).isoformat())]
 
 
 class ModelOptions(Options):
@@ -23,12 +26,20 @@ class ModelOptions(Options):
     """The adapter is scaled by this over its rank. When unset, twice the rank."""
     lora_targets: list[str] | str = "all-linear"
     """The layers to adapt, as peft's `target_modules`."""
+    lora_new_tokens: Annotated[bool, Added(before=False)] = True
+    """With LoRA in `sft` and `dpo`, also train the embeddings of the data's tokens that the model never learned."""
+    keep_frozen: Annotated[bool, Added(before=False)] = True
+    """Train only the weights of a model object that require gradients. If false, merge any adapter and train all."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in one pass. It changes memory and speed, not results. When unset, sized from the model."""
     check_memory: bool = True
     """Refuse a model whose estimated memory is more than is free, before loading it."""
+
+    @property
+    def trains_adapter(self) -> bool:
+        return bool(self.lora) or (self.keep_frozen and hasattr(self.model, "peft_config"))
 
 
 class TextOptions(ModelOptions):
@@ -38,8 +49,16 @@ class TextOptions(ModelOptions):
     """The rows to evaluate on. When unset, some of `data` is held out."""
     columns: dict[str, str] = {}
     """Which column plays which part, as in `{prompt = "question"}`."""
+    data_version: Annotated[Literal[1, 2], Added(before=1)] = 2
+    """How rows are read. Version 1, which older runs keep, ignores `history`, `context`, `tools`, `label` and more."""
     chat: Literal["auto"] | bool = "auto"
     """Whether a plain prompt becomes a user's turn. With `auto` it does if the model has a chat template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, as in `{enable_thinking = false}`. A row's column of this name wins."""
+    template_date: IsoDate | None = None
+    """The date that a chat template prints, as in `2026-01-31`. When unset, the day on which the run begins."""
+    keep_markers: Annotated[bool, Added(before=False)] = True
+    """Whether rewards get a completion's special tokens, and the prefill or open tag that its prompt ends in."""
     max_new_tokens: PositiveInt = 64
     """The most tokens in a completion."""
     max_prompt_tokens: PositiveInt | None = None
@@ -50,5 +69,7 @@ class TextOptions(ModelOptions):
     """The discount per token."""
     eval_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of prompts to hold out. A hash of each prompt decides, so the seed does not."""
+    split_by: Annotated[Literal["conversation", "prompt"], Added(before="prompt")] = "conversation"
+    """What is held out: a `conversation` with the rows of all its turns, or each `prompt` as it is after any cut."""
     eval_samples: PositiveInt = 128
     """Completions in an evaluation."""

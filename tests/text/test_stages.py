@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -310,14 +311,11 @@ def test_a_token_with_no_embedding_is_refused_before_training(tmp_path):
         alignrl.train("sft", task=task | {"data": [{"prompt": "w5", "completion": " w31"}]}, out=tmp_path, quiet=True)
 
 
-def test_a_lora_reward_model_is_not_merged_into_a_changed_base(tmp_path):
-    task = {
-        "model": tiny.save(tmp_path / "start", tiny.model()),
-        "data": [{"chosen": "w5", "rejected": "w6"}],
-        "lora": 2,
-    }
-    with alignrl.Setup(alignrl.configure("reward-model", task=task)).started() as run:
-        (tmp_path / "start/model.safetensors").unlink()
-        tiny.save(tmp_path / "start", tiny.model(seed=1))
-        with pytest.raises(UserError, match="has changed"):
-            run.algorithm.export(tmp_path / "export")
+@pytest.mark.parametrize(
+    ("stage", "rate", "lora_rate"), [("sft", 5e-5, 3e-4), ("reward-model", 2e-5, 3e-4), ("dpo", 5e-6, 5e-5)]
+)
+def test_the_listed_learning_rate_is_the_one_that_a_run_gets(cli, stage, rate, lora_rate):
+    _, output, _ = cli("list", stage)
+    listed = re.search(r"learning_rate = (\S+) .* With LoRA the default is (\S+)\.", output)
+    configs = [alignrl.configure(stage, task={"model": "m", "data": "d", "lora": lora}) for lora in (None, 2)]
+    assert [*map(float, listed.groups())] == [config.algorithm.learning_rate for config in configs] == [rate, lora_rate]

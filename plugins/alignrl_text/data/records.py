@@ -1,6 +1,6 @@
 """What every reader returns, and the limits on one record."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,13 +30,18 @@ class Records:
     """A source's items as they were stored, and where each one is."""
 
     name: str
-    items: Sequence[Any]
-    lines: Sequence[int] | None = None
+    items: Iterable[tuple[int, Any]]
+    """Each with its number. A file is read as they are taken."""
+    unit: str = "row"
+    """What those numbers count."""
     notes: list[str] = field(default_factory=list)
     """What the reader decided that the user may want to know."""
-
-    def place(self, index: int) -> str:
-        return f"{self.name}, row {index + 1}" if self.lines is None else f"{self.name}, line {self.lines[index]}"
+    padded: bool = False
+    """Whether objects hold nulls for the keys that they lack, as Arrow's do."""
+    checked: bool = False
+    """Whether the reader has already held the items to the limits below."""
+    large: bool = False
+    """Whether the rows should be packed."""
 
 
 def line_error(name: str, line: int, cause: str) -> UserError:
@@ -57,7 +62,7 @@ def check_limits(value: Any, room: int = MAX_ROW_CHARACTERS, depth: int = 0) -> 
             raise BadRecord(TOO_DEEP)
         room -= len(value)
         for item in value.values() if isinstance(value, dict) else value:
-            room = check_limits(item, room, depth + 1)
+            room = room - len(item) if type(item) is str and item.isascii() else check_limits(item, room, depth + 1)
     if room < 0:
         raise BadRecord(TOO_LONG)
     return room
