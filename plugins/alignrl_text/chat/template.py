@@ -15,7 +15,7 @@ from alignrl_text.data import Prompt, Row, as_messages, tools_of
 Variables = dict[str, Any]
 """What a template gets beside the messages: `tools`, and the `chat_template_kwargs`."""
 
-DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyY"
+DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"
 
 
 class ChatTemplate:
@@ -77,7 +77,7 @@ class ChatTemplate:
             if name in self._reserved:
                 raise UserError(f"chat_template_kwargs cannot set '{name}', which is not a variable of the template.")
             if name not in self._source:
-                self.note(f"chat_template_kwargs has '{name}', which has no effect: no chat template reads it.")
+                self.note(f"chat_template_kwargs has '{name}', which the chat template does not read.")
         return given
 
     def without_template(self, row: Row) -> None:
