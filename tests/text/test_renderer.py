@@ -113,7 +113,9 @@ def test_a_reply_that_cannot_be_one_whole_turn_is_refused(source, kwargs, given_
 
 
 def test_a_reply_may_mention_the_tag():
-    assert written(renderer_of(template(FIELD)), reply("Use <think>.")) == ["<assistant>|<think></think>Use <think>.<end>"]
+    assert written(renderer_of(template(FIELD)), reply("Use <think>.")) == [
+        "<assistant>|<think></think>Use <think>.<end>"
+    ]
 
 
 texts = st.text("ab <>/\n", max_size=6).map(lambda text: f"x{text}x")
@@ -150,10 +152,15 @@ def test_a_template_that_wants_content_in_parts_gets_it_so():
         (template(after="<assistant>"), "<end>", ["<end>"]),
         (template("{{ m.content }}<ok>"), "<ok><end>", ["<end>"]),
         (template(end="{{ '<ok>' if loop.last else '<end>' }}"), "<ok>", ["<ok>"]),
-        (template(CALLS + "{{ m.content }}", end="{{ '<wait>' if m.tool_calls else '<end>' }}"), "<end>", ["<end>", "<wait>"]),
+        (
+            template(CALLS + "{{ m.content }}", end="{{ '<wait>' if m.tool_calls else '<end>' }}"),
+            "<end>",
+            ["<end>", "<wait>"],
+        ),
+        (template(end="{{ '<end>' if add_generation_prompt or not loop.last }}"), "<end>", ["<end>"]),
         (template(end=""), "<eos>", []),
     ],
-    ids=["newline", "then eos", "always prompts", "two markers", "last turn's", "call's", "none"],
+    ids=["newline", "then eos", "always prompts", "two markers", "last turn's", "call's", "not the last", "none"],
 )
 def test_a_reply_ends_at_a_token_that_sampling_stops_at(source, ending, stops):
     renderer = renderer_of(source)
@@ -162,12 +169,17 @@ def test_a_reply_ends_at_a_token_that_sampling_stops_at(source, ending, stops):
     assert not renderer_of(source, chat=False).stop_ids([{"prompt": "Q"}])
 
 
-@pytest.mark.parametrize("arguments", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"])
+@pytest.mark.parametrize(
+    "arguments", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"]
+)
 def test_tools_and_calls_are_rendered_and_results_are_context(arguments):
     renderer = renderer_of(CALLING.replace("c.function.arguments | tojson", arguments))
     called = '[add]<user>Q<end><assistant>|add{"a": 1}<end>'
     answered = called.replace("|", "") + "<tool>2<end><assistant>|A<end>"
-    assert written(renderer, reply(tool_calls=[CALL]), turn("tool", "2"), reply("A"), tools=[TOOL]) == [called, answered]
+    assert written(renderer, reply(tool_calls=[CALL]), turn("tool", "2"), reply("A"), tools=[TOOL]) == [
+        called,
+        answered,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -176,9 +188,21 @@ def test_tools_and_calls_are_rendered_and_results_are_context(arguments):
         (PLAIN, {"tools": [TOOL]}, "`tools`"),
         (PLAIN, {"completion": [reply(tool_calls=[CALL])]}, "a reply's `tool_calls`"),
         (PLAIN, {"prompt": [turn("user", "Q"), reply(tool_calls=[CALL]), turn("tool", "2")]}, "a reply's `tool_calls`"),
-        (CALLING.replace("m.tool_calls", "(m.tool_calls or [])[:1]"), {"completion": [reply(tool_calls=[CALL] * 2)]}, "all of"),
-        (CALLING.replace("in messages", "in messages if m.role != 'tool'"), {"prompt": [turn("user", "Q"), turn("tool", "2")]}, "a turn with the role 'tool'"),
-        (PLAIN.replace("in messages", "in messages if m.role != 'system'"), {"prompt": [turn("system", "Q"), turn("user", "Q")]}, "a turn with the role 'system'"),
+        (
+            CALLING.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
+            {"completion": [reply(tool_calls=[CALL] * 2)]},
+            "all of",
+        ),
+        (
+            CALLING.replace("in messages", "in messages if m.role != 'tool'"),
+            {"prompt": [turn("user", "Q"), turn("tool", "2")]},
+            "a turn with the role 'tool'",
+        ),
+        (
+            PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+            {"prompt": [turn("system", "Q"), turn("user", "Q")]},
+            "a turn with the role 'system'",
+        ),
     ],
 )
 def test_what_a_template_does_not_show_is_refused(source, row, what):
@@ -213,7 +237,9 @@ def test_a_rows_variables_win_over_the_tasks_and_unread_ones_are_named():
 
 def test_a_template_prints_the_day_that_it_is_given():
     source = "{% set form = '%d %b %Y, %-m' %}\n" + template(start="{{ strftime_now(form) + '.' }}")
-    assert renderer_of(source, today=lambda: date(2020, 3, 4)).render({"prompt": "Q"}).startswith("04 Mar 2020, 3.<user>")
+    assert (
+        renderer_of(source, today=lambda: date(2020, 3, 4)).render({"prompt": "Q"}).startswith("04 Mar 2020, 3.<user>")
+    )
 
 
 @pytest.mark.parametrize("source", [FORGETS, template(FIELD), SWITCHED_OFF])

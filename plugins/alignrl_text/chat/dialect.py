@@ -12,7 +12,7 @@ from alignrl_text.chat.text import REASONING_FIELDS, Message, reasoning_of
 
 MARK = "ALIGNRLPROBE"
 """A word to look for in what the template writes."""
-QUESTION: Message = {"role": "user", "content": "?"}
+QUESTION: Message = {"role": "user", "content": "ALIGNRLQUESTION"}
 ANSWER: Message = {"role": "assistant", "content": MARK}
 TOOL: dict[str, Any] = {
     "type": "function",
@@ -62,8 +62,8 @@ class Dialect:
         """What follows the last reply's words."""
         self.inner_ending = self._try(ANSWER, QUESTION).partition(MARK)[2]
         """What follows them when the conversation goes on."""
-        self.always_prompts = self._try(ANSWER) == self._try(ANSWER, add_generation_prompt=True)
-        """Whether it ignores `add_generation_prompt`, so that `ending` may run on into the next turn."""
+        self.prompted_ending = self._try(ANSWER, add_generation_prompt=True).partition(MARK)[2]
+        """What follows them when another reply is asked for."""
         calls = (self._try(*self.adapted([_calling(count, arguments)])) for count in (2, 1))
         self.calls = next(filter(None, calls), "").partition(MARK)[2]
         """The rest of a reply that calls tools, from the first call's name."""

@@ -118,13 +118,18 @@ class Renderer:
     def _turn_ends(self) -> list[int]:
         """The token that the template ends a reply with, if it has one, and then any other that ends a tool call."""
         dialect = self.template.dialect
-        inner, calls = tokenize(self.tokenizer, [dialect.inner_ending, dialect.calls.rstrip()])
-        # What follows the last turn alone is the end of the conversation.
-        shared = commonprefix([self._ending, inner])  # noqa: RUF071
-        markers = [*filter(self._is_marker, shared)] or [*filter(self._is_marker, self._ending)]
-        if not markers:
+        texts = [dialect.inner_ending, dialect.prompted_ending, dialect.calls.rstrip()]
+        inner, prompted, calls = tokenize(self.tokenizer, texts)
+
+        def markers(*endings: list[int]) -> list[int]:
+            return [*filter(self._is_marker, commonprefix(endings))]  # noqa: RUF071
+
+        # What follows the last turn alone ends the conversation. What follows only the others may open the next turn.
+        closing = markers(self._ending, inner) or markers(self._ending) or markers(inner, prompted)[:1]
+        if not closing:
             return []
-        end = markers[0 if dialect.always_prompts else -1]
+        always_prompts = dialect.ending == dialect.prompted_ending
+        end = closing[0 if always_prompts else -1]
         ends_calls = calls and end not in calls and self._is_marker(calls[-1]) and calls.count(calls[-1]) == 1
         return [end, calls[-1]] if ends_calls else [end]
 

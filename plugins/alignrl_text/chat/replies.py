@@ -51,16 +51,23 @@ def _after(
     whole = template.render([*history, turn], variables)
     if whole.startswith(before):
         return whole[len(before) :], True
+
     # The history may be shown otherwise once a reply follows it, so take the turn from the shortest conversation.
-    before = template.render([QUESTION], variables, add_generation_prompt=True)
-    whole, other = (template.render([QUESTION, reply], variables) for reply in (turn, ANSWER))
-    if whole.startswith(before):
-        return whole[len(before) :], True
-    header, (opener, _) = shared_start(before, whole, other), template.dialect.tags
-    if QUESTION["content"] not in header:
+    def after_question(*replies: Message, **mode: bool) -> str:
+        return template.render([QUESTION, *replies], variables, **mode).rpartition(QUESTION["content"])[2]
+
+    prompted = after_question(add_generation_prompt=True)
+    opening = prompted.removeprefix(after_question()) or prompted
+    first_word = re.split(r"(?<=[>\]:])|\s", opening.lstrip())[0]
+    whole, other = after_question(turn), after_question(ANSWER)
+    if first_word not in whole:
         raise _refusal(turn, "does not follow on the chat template's own prompt")
+    opening, whole, other = (text[text.find(first_word) :] for text in (opening, whole, other))
+    if whole.startswith(opening):
+        return whole[len(opening) :], True
+    header, (opener, _) = shared_start(opening, whole, other), template.dialect.tags
     text = whole[len(header) :]
-    return text.lstrip().removeprefix(opener) if opener in before[len(header) :] else text, False
+    return text.lstrip().removeprefix(opener) if opener in opening[len(header) :] else text, False
 
 
 def _with_block(text: str, block: str, open_prompt: str | None, tags: tuple[str, str]) -> str:
@@ -77,17 +84,18 @@ def _with_block(text: str, block: str, open_prompt: str | None, tags: tuple[str,
 
 def _check_text(template: ChatTemplate, turn: Message, answer: str, text: str) -> None:
     """See that a turn's text holds the answer, and that it closes each block of reasoning that it opens."""
+    opener, closer = template.dialect.tags
+    # An answer may mention a tag, but not begin with one.
+    around = "".join(text.rsplit(answer.strip(), 1)) if answer.strip() else text
+    tags = re.findall(f"{re.escape(opener)}|{re.escape(closer)}", around)
+    if template.dialect.thinks and (
+        answer.lstrip().startswith(opener) or (opener, opener) in pairwise([*tags, opener])
+    ):
+        raise _refusal(turn, f"opens {opener} and does not close it")
     if answer not in text and "".join(answer.split()) not in "".join(text.split()):
         if not turn.get("tool_calls"):
             template.cannot_show("all of a reply's text", [turn])
         template.note("The chat template has no place for text beside a tool call, so that text is not trained.")
-    if not template.dialect.thinks:
-        return
-    opener, closer = template.dialect.tags
-    if answer.strip() and not answer.lstrip().startswith(opener):  # further in, it only mentions a tag
-        text = "".join(text.rsplit(answer.strip(), 1))
-    if (opener, opener) in pairwise([*re.findall(f"{re.escape(opener)}|{re.escape(closer)}", text), opener]):
-        raise _refusal(turn, f"opens {opener} and does not close it")
 
 
 def _refusal(turn: Message, cause: str) -> UserError:
