@@ -34,15 +34,15 @@ def titles(rewards: Sequence[Reward]) -> list[str]:
     return [r.title if counts[r.title] == 1 else f"{r.title}.{index}" for index, r in enumerate(rewards)]
 
 
-def judge(rewards: Sequence[Reward], completions: list[Completion], groups: Sequence[Hashable] | None = None) -> None:
-    """Fill in the completions' scores. `groups` says which are compared, and by default those of one prompt are."""
+def judge(rewards: Sequence[Reward], completions: list[Completion]) -> None:
+    """Fill in the completions' scores."""
     if not completions:
         return
     for reward, title in zip(rewards, titles(rewards), strict=True):
         for completion, score in zip(completions, _ask(reward, completions), strict=True):
             completion.rewards[title] = score
-    groups = [tuple(done.prompt_ids) for done in completions] if groups is None else groups
-    sums = weighted_sums(rewards, [done.rewards for done in completions], groups)
+    prompts = [tuple(done.prompt_ids) for done in completions]
+    sums = weighted_sums(rewards, [done.rewards for done in completions], prompts)
     for completion, total in zip(completions, sums, strict=True):
         completion.reward = total
 

@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Literal, TypeVar
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from alignrl import Setup, UserError, digest
+from alignrl import Setup, UserError
 from alignrl_text.chat import HOW_TO_FIT, Renderer, shortened, token_counts
 from alignrl_text.data import Prompt, Row, selected
 from alignrl_text.data.packed import LazySequence
@@ -29,9 +30,14 @@ def rows_digest(rows: Sequence[Row]) -> str:
             else type(value).__name__
         )
 
-    return digest(
-        json.dumps(rows[at : at + 10_000], default=fallback, skipkeys=True) for at in range(0, len(rows), 10_000)
-    )
+    # Saved runs have the digest of JSON lists of 10,000 rows. Long rows would fill the memory, so they go in pieces.
+    hasher = xxhash.xxh3_128()
+    for start in range(0, len(rows), 10_000):
+        for at in range(start, min(start + 10_000, len(rows)), 100):
+            text = json.dumps(rows[at : at + 100], default=fallback, skipkeys=True)
+            hasher.update((("[" if at == start else ", ") + text[1:-1]).encode())
+        hasher.update(b"]\0")
+    return hasher.hexdigest()
 
 
 def shuffled_stream(rows: Sequence[T], run: Setup) -> Callable[[int, int], list[T]]:

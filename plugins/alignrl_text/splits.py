@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -131,10 +130,10 @@ def save_trained(trained: Hashes, folder: Path) -> None:
     np.save(folder / TRAINED_FILE, trained)
 
 
-def load_trained(model: Any) -> Hashes:
+def load_trained(model: str | Path) -> Hashes:
     """What `save_trained` kept, if the model is a folder that has it."""
-    path = Path(model, TRAINED_FILE) if isinstance(model, str | Path) else None
+    path = Path(model, TRAINED_FILE)
     try:
-        return np.load(path) if path and path.is_file() else NO_HASHES
+        return np.load(path) if model and path.is_file() else NO_HASHES
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"Cannot read {path}, which lists the model's training prompts: {describe(error)}") from error

@@ -8,7 +8,7 @@ from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from alignrl_text.models import Models
     from alignrl_text.policy import TextPolicy
 
+T = TypeVar("T")
 LOGGED_SAMPLES = 4
 SHOWN_PROMPT_CHARACTERS = 1000
 CACHE_BUDGET = 16
@@ -102,11 +103,11 @@ class TextTask(TextOptions, Task):
         tokenizer = load_tokenizer(
             self.tokenizer or self.model, "task.tokenizer" if self.tokenizer else "task.model", trust_remote_code=trust
         )
-        if self.chat is True and tokenizer.chat_template is None:
-            raise UserError("task.chat is true, but the model has no chat template.")
         template = ChatTemplate(
             tokenizer, self.chat_template_kwargs, today=self.today, say=run.say, literal=self.data_version == 1
         )
+        if self.chat is True and not template.exists:
+            raise UserError("task.chat is true, but the model has no chat template.")
         self.uses_chat = self.chat is not False and template.exists
         self.renderer = Renderer(template, chat=self.uses_chat)
         self.template_stop_ids = self.renderer.stop_ids(chain(rows, eval_rows or []))
@@ -149,7 +150,7 @@ class TextTask(TextOptions, Task):
         return date.fromisoformat(self.template_date)
 
     def _split(self, rows: Sequence[Row], uncut: Sequence[Row], eval_rows: Sequence[Row] | None) -> None:
-        inherited = load_trained(self.model)
+        inherited = load_trained(self.config.name_or_path)
         if inherited.size:
             self.digests["The starting model's list of training prompts"] = alignrl.digest([inherited.tobytes()])
         trained = np.concatenate([inherited, self.trained])
@@ -186,9 +187,12 @@ class TextTask(TextOptions, Task):
         return self.models
 
     def _complete(
-        self, rows: Sequence[Row], uniforms: np.ndarray, groups: Sequence[int]
+        self, rows: Sequence[Row], uniforms: np.ndarray, mine: range
     ) -> tuple[list[Completion], list[list[float]]]:
-        """Sample and judge a completion for each row. Also returns the log-probs that its tokens were drawn with."""
+        """Sample and judge a completion for each row. Also returns the log-probs that its tokens were drawn with.
+
+        `mine` is where the rows lie among those of all the processes.
+        """
         from alignrl_text.sampler import sample_with_logprobs
 
         models, prompts = self.models, self.renderer.encode(rows)
@@ -204,7 +208,13 @@ class TextTask(TextOptions, Task):
                 prompt, text = self.renderer.with_prefill(prompt, prompt_ids, text)
             completions.append(Completion(row | {"prompt": prompt}, prompt_ids, ids, text, finished, {}))
         with self.run.processes.together():
-            judge(self.run.rewards, completions, groups)
+            judge(self.run.rewards, completions)
+        scores = self._gathered([done.rewards for done in completions])
+        if any(None in own.values() for own in scores):
+            # A missing score changes the totals of its row's other samples, which other processes may hold.
+            totals = weighted_sums(self.run.rewards, scores, self._gathered([rows_digest([row]) for row in rows]))
+            for done, place in zip(completions, mine, strict=True):
+                done.reward = totals[place]
         return completions, logprobs
 
     def _uniforms(self, rows: int, *purpose: str | int) -> np.ndarray:
@@ -216,10 +226,9 @@ class TextTask(TextOptions, Task):
         share = self.run.processes.share(len(prompts))
         mine = range(share.start * group_size, share.stop * group_size)
         uniforms = self._uniforms(batch_size, "sampling", iteration)[mine.start : mine.stop]
-        groups = [place // group_size for place in mine]
-        completions, logprobs = self._complete([prompts[group] for group in groups], uniforms, groups)
+        completions, logprobs = self._complete([prompts[place // group_size] for place in mine], uniforms, mine)
 
-        groups = [group for group, done in zip(groups, completions, strict=True) if done.reward is not None]
+        groups = [place // group_size for place, done in zip(mine, completions, strict=True) if done.reward is not None]
         scored = [done for done in completions if done.reward is not None]
         drawn = [row for row, done in zip(logprobs, completions, strict=True) if done.reward is not None]
         batch = _sequences(scored).as_batch(
@@ -246,7 +255,7 @@ class TextTask(TextOptions, Task):
             )
         return Rollout(batch, metrics, samples, warnings)
 
-    def _gathered(self, samples: list[Metrics]) -> list[Metrics]:
+    def _gathered(self, samples: list[T]) -> list[T]:
         return [sample for share in self.run.processes.gather(samples) for sample in share]
 
     def _figures(self, samples: list[Metrics]) -> Metrics:
@@ -266,10 +275,6 @@ class TextTask(TextOptions, Task):
         completions, _ = self._complete([rows[place % len(rows)] for place in mine], uniforms, mine)
         kl = self.models.kl_to_start(_sequences(completions))
         samples = self._gathered([_shown(done) | {"kl": nats} for done, nats in zip(completions, kl, strict=True)])
-        # A row's samples may be on several processes, so only now can they be taken as a group.
-        groups = [place % len(rows) for place in range(count)]
-        totals = weighted_sums(self.run.rewards, [sample["rewards"] for sample in samples], groups)
-        samples = [sample | {"reward": total} for sample, total in zip(samples, totals, strict=True)]
         figures = self._figures(samples) | {"kl": _mean([sample["kl"] for sample in samples])}
         return figures | {"evaluated_on": self.split.description, "samples": samples}
 

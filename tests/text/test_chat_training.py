@@ -14,7 +14,7 @@ from alignrl_text import task as task_module
 from alignrl_text.judging import titles, weighted_sums
 from tests.runs import assert_same_run
 from tests.text import tiny
-from tests.text.test_stages import first_loss, logprob, started, turns
+from tests.text.test_stages import first_loss, logprob, started, train, turns
 from tests.text.tiny import ASSISTANT, BOS, EOS, USER
 
 CHAT = {"tokenizer": tiny.tokenizer(template=tiny.TEMPLATE)}
@@ -70,6 +70,12 @@ def test_every_stage_reads_tools_calls_and_variables(stage, own, tone):
     for changes in (CHAT, {}):
         with pytest.raises(UserError, match=r"does not show `tools`|chat template"):
             first_loss(stage, [row], task=changes)
+
+
+def test_a_reward_model_keeps_the_variables_that_it_was_trained_with(tmp_path):
+    task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING), "chat_template_kwargs": {"tone": "w30"}}
+    scorer = train(tmp_path, "reward-model", task=task, iterations=1).policy
+    assert scorer.encode([turns("w5", "w6")], [" w7"]) == [[30, USER, 5, EOS, ASSISTANT, 6, 7, EOS]]
 
 
 def test_rl_prompts_have_the_tools_and_variables_and_the_policy_keeps_the_tasks(tmp_path):

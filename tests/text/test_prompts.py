@@ -1,12 +1,15 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from alignrl import UserError
+from alignrl import UserError, digest
 from alignrl_text import ChatTemplate, Renderer
 from alignrl_text.chat import lengths
+from alignrl_text.prompts import rows_digest
 from alignrl_text.splits import split_rows
 from tests.text import tiny
 from tests.text.tiny import ASSISTANT, BOS, EOS, USER
@@ -97,6 +100,12 @@ def test_with_few_prompts_the_summary_says_it_used_the_training_ones():
     rows = [{"prompt": str(number)} for number in range(20)]
     split = split_rows(rows, None, 0.1)
     assert split.train == rows and len(split.held_out) == 20 and "training prompts" in split.description
+
+
+@pytest.mark.parametrize("count", [0, 1, 100, 10_000, 10_101])
+def test_the_digest_of_rows_is_the_one_that_saved_runs_have(count):
+    rows = rows_of(f"é{number}" for number in range(count))
+    assert rows_digest(rows) == digest(json.dumps(rows[at : at + 10_000]) for at in range(0, count, 10_000))
 
 
 def test_an_epoch_visits_each_prompt_once():

@@ -2,7 +2,7 @@
 
 from alignrl_text.chat.lengths import HOW_TO_FIT, refuse_huge_rows, shortened, token_counts
 from alignrl_text.chat.renderer import Renderer, Reply
-from alignrl_text.chat.template import ChatTemplate, ends_in_prefill
+from alignrl_text.chat.template import ChatTemplate, joined
 from alignrl_text.chat.text import batches, plain_text, tokenize
 
 __all__ = [
@@ -11,7 +11,7 @@ __all__ = [
     "Renderer",
     "Reply",
     "batches",
-    "ends_in_prefill",
+    "joined",
     "plain_text",
     "refuse_huge_rows",
     "shortened",

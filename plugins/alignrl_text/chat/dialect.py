@@ -77,7 +77,7 @@ class Dialect:
 
     def _learn_reasoning(self, source: str) -> None:
         [call] = self.adapted([_calling(1, {})])
-        for turn in (ANSWER, call):  # some templates show reasoning only before a call
+        for turn in (call, ANSWER):  # some templates show reasoning only before a call
             without = self._try(turn, **THINKING_ON)
             for field in REASONING_FIELDS:
                 before, found, after = self._try(turn | {field: f"{MARK}why"}, **THINKING_ON).partition(f"{MARK}why")

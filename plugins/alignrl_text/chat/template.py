@@ -119,7 +119,8 @@ class ChatTemplate:
 
     def transcript(self, prompt: Prompt, completion: Prompt, row: Row) -> str:
         """A whole conversation, as a reward model reads it."""
-        messages = [*history_before(prompt, completion), *as_messages(completion, "assistant")]
+        history, added = history_before(prompt, completion), as_messages(completion, "assistant")
+        messages = history + added if self.literal else joined(history, added)
         text = self._whole(messages, self.variables(row))
         reasoning = "" if self.literal else reasoning_of(messages[-1]).strip()
         if reasoning not in text:
@@ -171,6 +172,13 @@ class ChatTemplate:
 def ends_in_prefill(messages: list[Message]) -> bool:
     """Whether the last turn is the start of the assistant's reply."""
     return bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def joined(history: list[Message], added: list[Message]) -> list[Message]:
+    """One conversation, in which a prefill and the rest of its reply are one turn."""
+    if not ends_in_prefill(history) or added[0]["role"] != "assistant":
+        return history + added
+    return [*history[:-1], added[0] | {"content": history[-1]["content"] + added[0]["content"]}, *added[1:]]
 
 
 def history_before(prompt: Prompt, completion: Prompt) -> list[Message]:

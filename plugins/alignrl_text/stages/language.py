@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from alignrl import Metrics, Need
-from alignrl_text.chat import ends_in_prefill
+from alignrl_text.chat import joined
 from alignrl_text.data import Conversation, Row, is_undesirable
 from alignrl_text.sequences import Sequences
 from alignrl_text.stages.examples import Example, Side, longest, pieces_of
@@ -128,14 +128,11 @@ class SFT(PolicyStage):
             self.turns == "all" or (self.turns == "auto" and isinstance(row, Conversation))
         ):
             return row
-        turns = [*prompt, *row["completion"]]
-        if ends_in_prefill(prompt) and turns[len(prompt)]["role"] == "assistant":
-            prefill = turns.pop(len(prompt) - 1)["content"]
-            turns[len(prompt) - 1] = turns[len(prompt) - 1] | {"content": prefill + row["completion"][0]["content"]}
         roles = [turn["role"] for turn in prompt]
         first = next((at for at in range(1, len(roles)) if roles[at - 1 : at + 1] == ["user", "assistant"]), len(roles))
         if first == len(roles):
             return row
+        turns = joined(prompt, row["completion"])
         return row | {"prompt": turns[:first], "completion": turns[first:]}
 
     def units(self, examples: Sequence[Example]) -> int:

@@ -5,6 +5,7 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,9 @@ class RewardModel(Pairwise):
         if self.run.rewards:
             self.run.say("The reward table is left out: a reward model learns from the pairs alone.")
         self.scorer = ScoringModel(self.task, self.run, self._text_format())
+        if self.scorer.text_format != "template":
+            for row in chain(*self.rows.values()):
+                self.task.renderer.template.without_template(row)
         self.read(_TextEncoder(self.scorer.classifier), self.scorer.classifier.context)
         first = self.task.renderer.tokenizer.decode(list(self.examples[0][0][0].completion))
         self.run.say(f"The model sees the first chosen text as:\n{first!r:.1000}")
@@ -107,7 +111,7 @@ class _TextEncoder:
         self.classifier = classifier
 
     def encode(self, rows: Sequence[Row], part: str) -> list[Side]:
-        encoded = self.classifier.encode([row["prompt"] for row in rows], [row[part] for row in rows])
+        encoded = self.classifier.encode([row["prompt"] for row in rows], [row[part] for row in rows], rows)
         return [[Piece((), array("i", ids))] for ids in encoded]
 
     def prompt_tokens(self, row: Row) -> int:

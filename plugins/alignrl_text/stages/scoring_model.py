@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from alignrl import Setup, digest
 from alignrl_text.adapters import add_lora, exportable, is_adapted, recompute_blocks, unwrapped
-from alignrl_text.classifier import FORMAT_KEY, Classifier, TextFormat
+from alignrl_text.classifier import FORMAT_KEY, KWARGS_KEY, Classifier, TextFormat
 from alignrl_text.linear import narrow_frozen_weights
 from alignrl_text.memory import default_token_budget
 from alignrl_text.models import check_trainable
@@ -32,6 +32,7 @@ class ScoringModel:
         self.start_digest, self._base_weights = self.start.digest, [] if run.sharded else list(model.parameters())
         model = unwrapped(model)
         self.classifier = Classifier(model, task.renderer.tokenizer, run.device, run.dtype, chat=task.uses_chat)
+        self.classifier.template = task.renderer.template
         if task.lora:
             add_lora(model.base_model, task)
             for name, weight in model.base_model.named_parameters():
@@ -60,6 +61,7 @@ class ScoringModel:
         if not scores and not isinstance(self.task.model, str):
             model = _with_new_head(model)
         setattr(model.config, FORMAT_KEY, self.text_format)
+        setattr(model.config, KWARGS_KEY, self.task.chat_template_kwargs)
         return model
 
     @contextmanager
