@@ -87,9 +87,16 @@ def test_an_open_block_is_closed_once_and_holds_the_reasoning(source):
         (template(FIELD), "<assistant>|<think>R</think>A<end>", None),
         (template(opening="<thought>"), "<assistant><thought>|R</thought>A<end>", None),
         (CHANNELS, "<assistant>|(why)R(so)A<end>", None),
+        (
+            CHANNELS.replace("(", "[")
+            .replace(")", "]")
+            .replace("{{ m.content }}", "{{ '[wait]' if m.tool_calls }}{{ m.content }}"),
+            "<assistant>|[why]R[so]A<end>",
+            None,
+        ),
         (SWITCHED_OFF, "<assistant><think>|R</think>A<end>", "enable_thinking=true"),
     ],
-    ids=["none", "field", "other tags", "channels", "switched off"],
+    ids=["none", "field", "other tags", "channels", "brackets", "switched off"],
 )
 def test_reasoning_is_trained_in_the_templates_own_form(source, expected, note):
     said = []
@@ -113,9 +120,8 @@ def test_a_reply_that_cannot_be_one_whole_turn_is_refused(source, kwargs, given_
 
 
 def test_a_reply_may_mention_the_tag():
-    assert written(renderer_of(template(FIELD)), reply("Use <think>.")) == [
-        "<assistant>|<think></think>Use <think>.<end>"
-    ]
+    found = written(renderer_of(template(FIELD)), reply("Use <think>.", reasoning_content="Is it <think>?"))
+    assert found == ["<assistant>|<think>Is it <think>?</think>Use <think>.<end>"]
 
 
 texts = st.text("ab <>/\n", max_size=6).map(lambda text: f"x{text}x")
@@ -215,6 +221,11 @@ def test_tools_need_no_template_once_the_system_prompt_names_them():
     assert renderer_of(PLAIN).render(row) == "<system>You can call add.<end><user>Q<end><assistant>"
     with pytest.raises(UserError, match="only a chat template can show"):
         renderer_of(None, chat=False).render(row | {"prompt": "Q"})
+
+
+def test_a_template_that_shows_calls_only_in_place_of_content_gets_none():
+    renderer = renderer_of(template("{% if m.content is defined %}{{ m.content }}{% else %}" + CALLS + "{% endif %}"))
+    assert written(renderer, reply(tool_calls=[CALL])) == ['<assistant>|add{"a": 1}<end>']
 
 
 def test_text_that_a_template_drops_beside_a_call_is_told():

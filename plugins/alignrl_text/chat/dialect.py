@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from os.path import commonprefix
 from typing import Any
 
@@ -18,6 +19,7 @@ TOOL: dict[str, Any] = {
     "type": "function",
     "function": {"description": ".", "parameters": {"type": "object", "properties": {}}},
 }
+ARGUMENTS = {"key": "value"}
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 """The variables with which templates switch reasoning on."""
 THINK_TAGS = ("<think>", "</think>")
@@ -26,15 +28,15 @@ _REASONING_TAG = re.compile(r"</?((?:\w+:)?(?:think|thinking|thought|reasoning))
 
 def shared_start(*texts: str) -> str:
     """What the texts all begin with, up to the last whole tag."""
-    return re.sub(r"<[^<>\s]*\Z", "", commonprefix(texts))  # noqa: RUF071
+    return re.sub(r"[<\[][^>\]\s]*\Z", "", commonprefix(texts))  # noqa: RUF071
 
 
 def _block_of(opener: str, closer: str) -> tuple[str, str]:
     return f"{opener}\n", f"\n{closer}\n\n"
 
 
-def _calling(count: int, arguments: Any) -> Message:
-    call = {"type": "function", "id": "123456789", "function": {"name": MARK, "arguments": arguments}}
+def _calling(count: int) -> Message:
+    call = {"type": "function", "id": "123456789", "function": {"name": MARK, "arguments": ARGUMENTS}}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 
 
@@ -43,7 +45,10 @@ class Dialect:
 
     def __init__(self, source: str, apply: Callable[..., str]) -> None:
         self._apply = apply
-        self.content_in_parts = self.arguments_as_text = False
+        self.content_in_parts = False
+        """Whether content must be a list of typed parts, as for models that also read images."""
+        self.arguments_as_text = self.calls_lack_content = False
+        """Whether a call's arguments must be JSON text, and whether an empty content beside a call must be absent."""
         self.reasoning_field: str | None = None
         """The key under which the template reads a turn's reasoning."""
         self.block = _block_of(*THINK_TAGS)
@@ -53,9 +58,7 @@ class Dialect:
 
         in_parts = ANSWER | {"content": [{"type": "text", "text": MARK}]}
         self.content_in_parts = MARK not in self._try(ANSWER) and MARK in self._try(in_parts, parts=True)
-        arguments = {"key": "value"}
-        call = self._try(_calling(1, arguments))
-        self.arguments_as_text = MARK not in call or str(arguments) in call
+        self._learn_calls()
         self._learn_reasoning(source)
 
         self.ending = self._try(ANSWER).partition(MARK)[2]
@@ -64,7 +67,7 @@ class Dialect:
         """What follows them when the conversation goes on."""
         self.prompted_ending = self._try(ANSWER, add_generation_prompt=True).partition(MARK)[2]
         """What follows them when another reply is asked for."""
-        calls = (self._try(*self.adapted([_calling(count, arguments)])) for count in (2, 1))
+        calls = (self._try(self._adapted_reply(_calling(count))) for count in (2, 1))
         self.calls = next(filter(None, calls), "").partition(MARK)[2]
         """The rest of a reply that calls tools, from the first call's name."""
 
@@ -75,8 +78,16 @@ class Dialect:
             return self._apply([*map(_in_parts, messages)] if parts or self.content_in_parts else messages, **variables)
         return ""
 
+    def _learn_calls(self) -> None:
+        for form in product((False, True), repeat=2):
+            self.calls_lack_content, self.arguments_as_text = form
+            text = self._try(self._adapted_reply(_calling(1)))
+            if MARK in text and str(ARGUMENTS) not in text:  # Python's spelling of them is not JSON
+                return
+        self.calls_lack_content = self.arguments_as_text = False
+
     def _learn_reasoning(self, source: str) -> None:
-        [call] = self.adapted([_calling(1, {})])
+        call = self._adapted_reply(_calling(1))
         for turn in (call, ANSWER):  # some templates show reasoning only before a call
             without = self._try(turn, **THINKING_ON)
             for field in REASONING_FIELDS:
@@ -127,6 +138,8 @@ class Dialect:
             turn = self.with_reasoning(turn, reasoning, answer if self.reasoning_field else block + answer)
         if self.arguments_as_text and turn.get("tool_calls"):
             turn = turn | {"tool_calls": [*map(_with_text_arguments, turn["tool_calls"])]}
+        if self.calls_lack_content and turn.get("tool_calls"):
+            turn = turn | {"content": turn["content"] or None}
         return turn
 
 

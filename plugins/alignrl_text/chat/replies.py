@@ -40,7 +40,7 @@ def write_reply(template: ChatTemplate, history: list[Message], turn: Message, v
     if turn.get("tool_calls"):
         question = next((asked for asked in reversed(history) if asked["role"] == "user"), QUESTION)
         template.check([question, turn], variables | {"tools": None})
-    _check_text(template, turn, answer, opener * is_open + text)
+    _check_text(template, turn, reasoning, answer, opener * is_open + text)
     return before, text
 
 
@@ -82,15 +82,16 @@ def _with_block(text: str, block: str, open_prompt: str | None, tags: tuple[str,
     return rest.removeprefix(open_prompt.rpartition(opener)[2]) + text.lstrip()
 
 
-def _check_text(template: ChatTemplate, turn: Message, answer: str, text: str) -> None:
+def _check_text(template: ChatTemplate, turn: Message, reasoning: str, answer: str, text: str) -> None:
     """See that a turn's text holds the answer, and that it closes each block of reasoning that it opens."""
     opener, closer = template.dialect.tags
-    # An answer may mention a tag, but not begin with one.
-    around = "".join(text.rsplit(answer.strip(), 1)) if answer.strip() else text
-    tags = re.findall(f"{re.escape(opener)}|{re.escape(closer)}", around)
-    if template.dialect.thinks and (
-        answer.lstrip().startswith(opener) or (opener, opener) in pairwise([*tags, opener])
-    ):
+    # Reasoning and answer may mention a tag, but an answer may not begin with one.
+    frame = text
+    for words in (reasoning, answer.strip()):
+        frame = frame.replace(words, "", 1) if opener in words else frame
+    tags = re.findall(f"{re.escape(opener)}|{re.escape(closer)}", frame)
+    is_unclosed = answer.lstrip().startswith(opener) or (opener, opener) in pairwise([*tags, opener])
+    if template.dialect.thinks and is_unclosed:
         raise _refusal(turn, f"opens {opener} and does not close it")
     if answer not in text and "".join(answer.split()) not in "".join(text.split()):
         if not turn.get("tool_calls"):
