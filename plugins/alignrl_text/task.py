@@ -133,16 +133,6 @@ class TextTask(TextOptions, Task):
         shown = tokenizer.decode(self.renderer.encode([self.split.train[0]])[0])[-SHOWN_PROMPT_CHARACTERS:]
         run.say(f"{len(self.split.train)} training prompts. The model sees the first as:\n{shown!r}")
 
-    @property
-    def codec(self) -> Any:
-        """To be removed once its users say `renderer`."""
-        from types import SimpleNamespace
-
-        def encode(prompts: Any) -> Any:
-            return self.renderer.encode([{"prompt": prompt} for prompt in prompts])
-
-        return SimpleNamespace(tokenizer=self.renderer.tokenizer, encode=encode)
-
     def today(self) -> date:
         """The date for chat templates. It goes into the run's config, so a resume and an evaluation keep it."""
         if self.template_date is None:

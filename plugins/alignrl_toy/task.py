@@ -48,7 +48,7 @@ class ToyTask(TextTask):
     def everything(self) -> Sequences:
         """Each prompt with each of its possible completions."""
         completions = every_completion(len(WORDS), WORDS.index(END), self.max_new_tokens)
-        prompts = self.codec.encode(PROMPTS)
+        prompts = self.renderer.encode([{"prompt": prompt} for prompt in PROMPTS])
         return Sequences([prompt for prompt in prompts for _ in completions], completions * len(prompts))
 
     @cached_property

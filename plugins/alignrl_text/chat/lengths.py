@@ -14,11 +14,11 @@ from alignrl_text.sequences import Ids
 
 ALWAYS_COUNTED = 2000
 """`token_counts` is exact for this many of the longest prompts."""
-HUGE_CHARACTERS = 100_000
-CHARACTERS_PER_TOKEN = 8
-"""More than ordinary text has, under any tokenizer."""
+HUGE_CHARACTERS = 20_000
+CHARACTERS_PER_TOKEN = 4
+"""About what ordinary text has."""
 REFUSAL_CHARACTERS = 1_000_000
-"""How much text `refuse_huge_rows` tokenizes for its count, which takes about half a second."""
+"""How much text a refusal may tokenize for its count, which takes about half a second."""
 HOW_TO_FIT = "Set task.long_prompts=drop or task.long_prompts=truncate."
 
 
@@ -62,13 +62,16 @@ def refuse_huge_rows(
 
     `refusal` finishes a sentence that begins "At least 3".
     """
-    kept = CHARACTERS_PER_TOKEN * limit
-    huge = (at for at, row in enumerate(rows) if any(_characters(row[part]) > HUGE_CHARACTERS for part in parts))
+    usual, sizes = CHARACTERS_PER_TOKEN * limit, (sum(_characters(row[part]) for part in parts) for row in rows)
+    huge = {at: size for at, size in enumerate(sizes) if size > max(usual, HUGE_CHARACTERS)}
+    if sum(huge.values()) <= REFUSAL_CHARACTERS:
+        return
+    kept = 2 * usual
     over = (at for at in huge if tokens(rows[at] | {part: _ending(rows[at][part], kept) for part in parts}) > limit)
     if long := list(islice(over, max(1, REFUSAL_CHARACTERS // kept))):
         texts = [plain_text(rows[long[0]][part]) for part in parts]
         raise UserError(
-            f"At least {len(long)} {refusal}. One has {sum(map(len, texts)):,} characters, and starts "
+            f"At least {len(long)} {refusal}. One has {huge[long[0]]:,} characters, and starts "
             f"{next(filter(None, texts))[:60]!r}. {HOW_TO_FIT}"
         )
 
