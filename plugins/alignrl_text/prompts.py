@@ -91,4 +91,5 @@ def fit_prompts(
     uncut = selected(rows, kept)
     if dropped == len(long):
         return uncut, uncut, int(counts[kept].max())
-    return LazySequence(lambda at: rows[at] | {"prompt": cut[at]} if at in cut else rows[at], kept), uncut, limit
+    fitted = LazySequence(lambda at: rows[at] | {"prompt": cut[at]} if at in cut else rows[at], range(len(rows)))
+    return selected(fitted, kept), uncut, limit

@@ -115,7 +115,7 @@ class ChatTemplate:
             return self._whole(messages, variables, continue_final_message=True)
         # Templates take an open block for the answer, and put an empty block before it.
         before = self.prompt(messages[:-1], THINKING_ON | variables)
-        return (before.rstrip().removesuffix(opener) if before.rstrip().endswith(opener) else before) + prefill
+        return f"{before.rstrip().removesuffix(opener) if before.rstrip().endswith(opener) else before}{prefill}"
 
     def transcript(self, prompt: Prompt, completion: Prompt, row: Row) -> str:
         """A whole conversation, as a reward model reads it."""
