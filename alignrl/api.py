@@ -12,6 +12,7 @@ from alignrl.folder import claimed, fresh_path
 from alignrl.modes import default_modes
 from alignrl.run import Run
 from alignrl.setup import Setup
+from alignrl.stopping import StopRequests
 from alignrl.tables import PYTHON_OBJECT, Tables, shown
 from alignrl.trainer import Trainer
 
@@ -81,8 +82,9 @@ def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resu
             display.say(f"The {kind} table is left out: nothing in this run uses it.")
         for problem in config.registry.problems:
             display.say(problem)
+        stop = stack.enter_context(StopRequests(display.say))
         stack.enter_context(setup.started())
-        Trainer(setup, folder, display).train(resume=resume)
+        Trainer(setup, folder, display, stop).train(resume=resume)
     return folder
 
 

@@ -17,6 +17,7 @@ _DOUBTFUL_NAME, _RANDOM_WORD = re.compile(r"(^|_)(key|token)$"), re.compile(r"(?
 _SECRET_IN_TEXT = re.compile(
     r"\w://[^/\s:@]*:([^/\s@]+)@"  # a password in a URL
     r"|[?&][\w-]*(?:key|token|secret|password|sig|signature)=([^&\s]+)"
+    r"|\b(?:password|api_?key)\s*=\s*[\"']?([^\s;\"']+)"
     r"|^Bearer (\S+)$|^((?:sk-|hf_)[A-Za-z0-9][\w-]{19,})$"
 )
 _known: set[str] = set()

@@ -1,19 +1,26 @@
 """Turning Ctrl-C, SIGTERM and SIGHUP into a stop at a point where the run can be saved."""
 
 import functools
+import mmap
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
+
+import psutil
 
 from alignrl.errors import Stopped
 
 GRACE_SECONDS = 5.0
+CHILD_WAIT_SECONDS = 0.5
 _SIGHUP = getattr(signal, "SIGHUP", None)  # Windows has none
-_host_handlers: list[dict[int, Any]] = []
-"""What each run in progress has replaced, the outermost first."""
+_TERMINAL_SIGNALS = [number for number in (signal.SIGINT, _SIGHUP) if number]
+"""A terminal sends these to the run's child processes too."""
+_SIGNALS = [*_TERMINAL_SIGNALS, signal.SIGTERM]
+_in_progress: list["StopRequests"] = []
 _before_fork = threading.local()
 
 
@@ -28,28 +35,33 @@ class StopRequests:
         self.count = 0
         self._in_reward = self._is_saving = self._is_leaving = False
         self._timers: list[threading.Timer] = []
+        self._replaced: dict[int, Any] = {}
+        self._was_asked = mmap.mmap(-1, 1)  # forked children see it change
+
+    def __enter__(self) -> Self:
+        """From here on, a forked child is looked after; see `prepare_child`."""
+        _in_progress.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in _in_progress:
+            _in_progress.remove(self)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if _SIGHUP and signal.getsignal(_SIGHUP) != signal.SIG_IGN:  # `nohup` asks to outlive the terminal
-            numbers.append(_SIGHUP)
-        # A handler that was set from C reads as None, and could not be put back.
-        replaced: dict[int, Any] = {n: handler for n in numbers if (handler := signal.getsignal(n)) is not None}
-        _host_handlers.append(replaced)
+        if threading.current_thread() is threading.main_thread():
+            self._replaced = _handlers(_SIGNALS)
         try:
-            _install(dict.fromkeys(replaced, self._receive))
+            _install(dict.fromkeys(self._replaced, self._receive))
             yield
         finally:
             self._is_leaving = True
             for timer in self._timers:
                 timer.cancel()
-                timer.join()
-            _install(replaced)
-            del _host_handlers[-1:]
+                if timer.is_alive():
+                    timer.join()
+            _install(self._replaced)
+            self._replaced = {}
 
     def droppable(self, score: Callable[..., Any]) -> Callable[..., Any]:
         """A reward's `score` that a second signal ends. Rewards run before an iteration has changed anything."""
@@ -83,10 +95,12 @@ class StopRequests:
     def _receive(self, number: int, frame: object) -> None:
         if self.count and number == _SIGHUP:  # a closing terminal and its shell each send one
             return
-        self.count += 1
+        self.count, self._was_asked[0] = self.count + 1, 1
         for timer in self._timers:
             timer.cancel()
         if self._in_reward:
+            if psutil.Process().children():  # the signal may have ended them too, which would falsify the scores
+                self.count += 1
             self._drop_if_repeated()
         if self._is_saving or self._is_leaving:
             return
@@ -102,10 +116,31 @@ class StopRequests:
                 )
 
     def _repeat_later(self) -> None:
-        if hasattr(signal, "pthread_kill") and signal.getsignal(signal.SIGTERM) == self._receive:
+        if hasattr(signal, "pthread_kill") and signal.SIGTERM in self._replaced:
             timer = threading.Timer(GRACE_SECONDS, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM))
-            timer.start()
             self._timers.append(timer)
+            timer.start()
+
+    def prepare_child(self) -> None:
+        """A child ends when it is told to, but outlives a Ctrl-C that asks the run to finish its iteration."""
+        _install(self._replaced)
+        usual = _handlers(_TERMINAL_SIGNALS)
+
+        def receive(number: int, frame: object) -> None:
+            time.sleep(CHILD_WAIT_SECONDS)
+            if not self._was_asked[0]:
+                _install(usual)
+                signal.raise_signal(number)
+
+        _install(dict.fromkeys(usual, receive))
+
+
+def _handlers(numbers: Iterable[int]) -> dict[int, Any]:
+    """Those that may be replaced. One that was set from C could not be put back, and `nohup` ignores SIGHUP."""
+    found = {number: signal.getsignal(number) for number in numbers}
+    return {
+        n: handler for n, handler in found.items() if handler is not None and (n, handler) != (_SIGHUP, signal.SIG_IGN)
+    }
 
 
 def _install(handlers: dict[int, Any]) -> None:
@@ -115,7 +150,7 @@ def _install(handlers: dict[int, Any]) -> None:
 
 def _block_signals() -> None:
     """Python forgets a signal that reaches a new child before it has run any code, so have the kernel hold it."""
-    _before_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _host_handlers[0]) if _host_handlers else None
+    _before_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _in_progress else None
 
 
 def _unblock_signals() -> None:
@@ -123,14 +158,11 @@ def _unblock_signals() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, _before_fork.mask)
 
 
-def _give_child_host_handlers() -> None:
-    """A child of a reward or an environment must end when it is told to."""
-    while _host_handlers:
-        _install(_host_handlers.pop())
+def _start_child() -> None:
+    while _in_progress:
+        _in_progress.pop().prepare_child()
     _unblock_signals()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_give_child_host_handlers
-    )
+    os.register_at_fork(before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_start_child)

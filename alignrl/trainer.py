@@ -34,10 +34,10 @@ LIBRARIES = (DISTRIBUTION, "transformers", "gymnasium", "numpy")
 class Trainer:
     """One stretch of training in a claimed folder, from the start or from the newest checkpoint."""
 
-    def __init__(self, setup: Setup, folder: Path, display: Display) -> None:
-        self.setup, self.folder, self.display = setup, folder, display
+    def __init__(self, setup: Setup, folder: Path, display: Display, stop: StopRequests) -> None:
+        self.setup, self.folder, self.display, self.stop = setup, folder, display, stop
         self.processes, self.settings = setup.processes, setup.settings
-        self.inputs, self.storage, self.stop = Inputs(setup), Storage(setup, folder), StopRequests(setup.say)
+        self.inputs, self.storage = Inputs(setup), Storage(setup, folder)
         for reward in setup.rewards:
             vars(reward)["score"] = self.stop.droppable(reward.score)
         self.iteration = self.saved_iteration = 0

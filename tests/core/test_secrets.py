@@ -28,6 +28,7 @@ def locked(api_key, headers):
         {"servers": [{"auth": ("me", "hunter2")}]},
         {"url": "https://me:hunter2@example.com/"},
         {"url": "https://example.com/?v=1&api_key=hunter2"},
+        {"database": "host=here password=hunter2"},
         {"header": "Bearer hunter2"},
     ],
     ids=json.dumps,

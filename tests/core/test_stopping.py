@@ -136,6 +136,46 @@ def test_a_rewards_child_ends_when_it_is_terminated(tmp_path, waits):
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
+@pytest.mark.parametrize("run_gets_it", [False, True], ids=["alone", "with the run"])
+def test_an_environments_worker_outlives_only_a_signal_that_stops_the_run(tmp_path, name, run_gets_it):
+    context, number, codes = multiprocessing.get_context("fork"), getattr(signal, name), []
+    ours, theirs = context.Pipe()
+
+    class WithWorker(Judged):
+        def setup(self, run):
+            super().setup(run)
+            self.worker = context.Process(target=lambda: (theirs.send("ready"), theirs.recv()))
+            self.worker.start()
+
+        def collect(self, iteration, *sizes):
+            if iteration == 4:
+                ours.recv()
+                if run_gets_it:
+                    raise_signal(number)
+                os.kill(self.worker.pid, number)
+                ours.send("done")
+                self.worker.join()
+                codes.append(self.worker.exitcode)
+            return super().collect(iteration, *sizes)
+
+    usual = signal.signal(number, signal.SIG_DFL)
+    with suppress(KeyboardInterrupt):
+        train(tmp_path, task=WithWorker)
+    signal.signal(number, usual)
+    assert codes == [0 if run_gets_it else -number] and saved(tmp_path) == [4]
+
+
+def test_scores_are_not_trusted_once_a_signal_may_have_ended_the_rewards_process(tmp_path, goes_on_exactly):
+    def run_a_program():
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE):
+            raise_signal(SIGINT)
+
+    with pytest.raises(KeyboardInterrupt, match="Stopped and saved after iteration 2"):
+        train(tmp_path / "run", run_a_program)
+    goes_on_exactly(2)
+
+
 TALKATIVE = """
 import sys
 from tests.bandit import Bandit

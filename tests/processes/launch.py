@@ -13,10 +13,11 @@ def torchrun(*arguments, cwd):
     """Two real processes, which talk over loopback."""
     loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     launcher = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "plugins")])
     result = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launcher, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
+        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
         capture_output=True,
         text=True,
         timeout=HANG_SECONDS,

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -100,6 +101,15 @@ def dying_reward(prompts, completions, completion_ids, **columns):
     return tiny.odd_words(prompts, completions, completion_ids)
 
 
+def interrupted_reward(prompts, completions, completion_ids, **columns):
+    """Gets Ctrl-C twice on its fourth call, in the second process alone."""
+    interrupted_reward.calls = getattr(interrupted_reward, "calls", 0) + 1
+    if interrupted_reward.calls == 4 and os.environ.get("RANK") == "1":
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+    return tiny.odd_words(prompts, completions, completion_ids)
+
+
 def main(folder):
     rank, results = os.environ["RANK"], {}
     for mode, shard in [("parallel", False), ("sharded", True)]:
@@ -118,6 +128,8 @@ def main(folder):
             "stops": [early_stop(folder, shard, kl) for kl in limits],
         }
         results[mode]["limits"] = limits
+    with suppress(KeyboardInterrupt):
+        train(folder, "critic", "sharded-stopped", shard=True, reward=interrupted_reward)
     train(folder, "head", "parallel-trpo", algorithm={"name": "trpo", "batch_size": 6}, iterations=1)
     torch.save(results, folder / f"results-{rank}.pt")
 

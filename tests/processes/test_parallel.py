@@ -70,6 +70,13 @@ def test_a_checkpoint_resumes_on_another_number_of_processes(folder, mode):
     assert_close_runs(unbroken, scenarios.resume(folder, "critic", f"{mode}-for-one"))
 
 
+def test_a_reward_that_is_interrupted_in_one_process_saves_the_run(folder):
+    assert [path.name for path in folder.glob("sharded-stopped/checkpoints/0*")] == ["000002"]
+    assert_close_runs(
+        alignrl.load(folder / "one-critic"), scenarios.resume(folder, "critic", "sharded-stopped", shard=False)
+    )
+
+
 @modes
 def test_the_token_mean_spans_the_processes(folder, mode):
     network = tiny.model()
