@@ -15,7 +15,7 @@ from alignrl_text.data import Prompt, Row, as_messages, tools_of
 Variables = dict[str, Any]
 """What a template gets beside the messages: `tools`, and the `chat_template_kwargs`."""
 
-DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyY"
+DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"
 
 
 class ChatTemplate:
@@ -77,7 +77,7 @@ class ChatTemplate:
             if name in self._reserved:
                 raise UserError(f"chat_template_kwargs cannot set '{name}', which is not a variable of the template.")
             if name not in self._source:
-                self.note(f"chat_template_kwargs has '{name}', which has no effect: no chat template reads it.")
+                self.note(f"chat_template_kwargs has '{name}', which the chat template does not read.")
         return given
 
     def without_template(self, row: Row) -> None:
@@ -115,11 +115,12 @@ class ChatTemplate:
             return self._whole(messages, variables, continue_final_message=True)
         # Templates take an open block for the answer, and put an empty block before it.
         before = self.prompt(messages[:-1], THINKING_ON | variables)
-        return (before.rstrip().removesuffix(opener) if before.rstrip().endswith(opener) else before) + prefill
+        return f"{before.rstrip().removesuffix(opener) if before.rstrip().endswith(opener) else before}{prefill}"
 
     def transcript(self, prompt: Prompt, completion: Prompt, row: Row) -> str:
         """A whole conversation, as a reward model reads it."""
-        messages = [*history_before(prompt, completion), *as_messages(completion, "assistant")]
+        history, added = history_before(prompt, completion), as_messages(completion, "assistant")
+        messages = history + added if self.literal else joined(history, added)
         text = self._whole(messages, self.variables(row))
         reasoning = "" if self.literal else reasoning_of(messages[-1]).strip()
         if reasoning not in text:
@@ -171,6 +172,13 @@ class ChatTemplate:
 def ends_in_prefill(messages: list[Message]) -> bool:
     """Whether the last turn is the start of the assistant's reply."""
     return bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def joined(history: list[Message], added: list[Message]) -> list[Message]:
+    """One conversation, in which a prefill and the rest of its reply are one turn."""
+    if not ends_in_prefill(history) or added[0]["role"] != "assistant":
+        return history + added
+    return [*history[:-1], added[0] | {"content": history[-1]["content"] + added[0]["content"]}, *added[1:]]
 
 
 def history_before(prompt: Prompt, completion: Prompt) -> list[Message]:
