@@ -52,6 +52,8 @@ class Batch:
     """`[N]`: rows with one id share their start state. Ids are unique across processes."""
     final_observations: Tensor
     """`[N, ...]`: the observation after the last step. Required only if a row is not terminated."""
+    sampler_logprobs: Tensor
+    """`[N, T]`: the log-probs that the actions were drawn with, from a task whose sampler is not its scorer."""
     gamma: float
 
     # From the loop. All are zero at padding.
