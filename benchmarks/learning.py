@@ -16,14 +16,16 @@ TARGETS = {
     **{f"cartpole-{method}": 475 for method in ("ppo", "trpo", "dqn")},
     **{f"acrobot-{method}": -100 for method in ("ppo", "trpo", "dqn")},
     **{f"pendulum-{method}": -250 for method in ("ppo", "trpo")},
+    "pendulum-defaults": -250,
 }
+NOTHING_SET = {"pendulum-defaults": {"task": {"name": "gym", "env": "Pendulum-v1"}, "algorithm": "ppo"}}
 
 
 def train(recipe: str, seed: int) -> tuple[float, int, float]:
     """The final policy's mean return, the steps that training took, and the run's processor time."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.process_time()
-        run = alignrl.train(recipe, seed=seed, device="cpu", out=Path(folder) / "run", quiet=True)
+        run = alignrl.train(NOTHING_SET.get(recipe, recipe), seed=seed, device="cpu", out=Path(folder) / "run", quiet=True)
         return run.summary["reward"], run.metrics[-1]["steps"], time.process_time() - began
 
 

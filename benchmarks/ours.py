@@ -29,6 +29,7 @@ class Timer(Clock):
 
 
 def main(workload, *overrides):
+    alignrl.tune_process()  # as the command line does
     timer = Timer(workload)
     with tempfile.TemporaryDirectory() as folder, suppress(Reached):
         alignrl.train(HERE / f"{workload}.toml", out=folder, plugins=[timer], quiet=True, **parse_overrides(overrides))

@@ -11,6 +11,7 @@ from alignrl.tables import parse_overrides
 
 if __name__ == "__main__":
     task, algorithm, out, *overrides = sys.argv[1:]
+    getattr(alignrl, "tune_process", lambda: None)()  # as the command line does; the release did so by itself
     config = TASKS[task].config(Path(out).parent)
     config["task"]["name"] = "text"
     run = alignrl.train(config | {"algorithm": algorithm}, out=out, **parse_overrides(overrides))
