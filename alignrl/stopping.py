@@ -36,7 +36,7 @@ class StopRequests:
         self._in_reward = self._is_saving = self._is_leaving = False
         self._timers: list[threading.Timer] = []
         self._replaced: dict[int, Any] = {}
-        self._was_asked = mmap.mmap(-1, 1)  # forked children see it change
+        self._is_finishing = mmap.mmap(-1, 1)  # a flag that forked children see change
 
     def __enter__(self) -> Self:
         """From here on, a forked child is looked after; see `prepare_child`."""
@@ -55,7 +55,7 @@ class StopRequests:
             _install(dict.fromkeys(self._replaced, self._receive))
             yield
         finally:
-            self._is_leaving = True
+            self._leave()
             for timer in self._timers:
                 timer.cancel()
                 if timer.is_alive():
@@ -87,15 +87,19 @@ class StopRequests:
         finally:
             self._is_saving = was_saving
 
+    def _leave(self) -> None:
+        """After more than one signal, a child may be what hangs, so it is no longer spared."""
+        self._is_leaving, self._is_finishing[0] = True, self.count == 1
+
     def _drop_if_repeated(self) -> None:
         if self.count > 1:
-            self._is_leaving = True
+            self._leave()
             raise Stopped
 
     def _receive(self, number: int, frame: object) -> None:
         if self.count and number == _SIGHUP:  # a closing terminal and its shell each send one
             return
-        self.count, self._was_asked[0] = self.count + 1, 1
+        self.count, self._is_finishing[0] = self.count + 1, True
         for timer in self._timers:
             timer.cancel()
         if self._in_reward:
@@ -128,7 +132,7 @@ class StopRequests:
 
         def receive(number: int, frame: object) -> None:
             time.sleep(CHILD_WAIT_SECONDS)
-            if not self._was_asked[0]:
+            if not self._is_finishing[0]:
                 _install(usual)
                 signal.raise_signal(number)
 

@@ -176,6 +176,23 @@ def test_scores_are_not_trusted_once_a_signal_may_have_ended_the_rewards_process
     goes_on_exactly(2)
 
 
+def test_ctrl_c_ends_a_child_in_which_a_reward_hangs(tmp_path):
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=time.sleep, args=[HANG_SECONDS])
+
+    def hang_in_a_child():
+        child.start()
+        os.kill(child.pid, SIGINT)
+        hang(SIGINT)
+
+    usual = signal.signal(SIGINT, signal.SIG_DFL)
+    with pytest.raises(KeyboardInterrupt, match="Stopped and saved after iteration 2"):
+        train(tmp_path, hang_in_a_child)
+    signal.signal(SIGINT, usual)
+    child.join()
+    assert child.exitcode == -SIGINT
+
+
 TALKATIVE = """
 import sys
 from tests.bandit import Bandit

@@ -30,7 +30,7 @@ SCENARIOS = {
     "lora": {"algorithm": BUSY, "task": {"lora": 2}},
     "grpo": {"algorithm": {"name": "grpo", "batch_size": 12, "group_size": 4, "kl_coef": 0}},
     "unscored": {"algorithm": {"batch_size": 12, "group_size": 3}, "reward": first_prompt_only},
-    "idle": {"algorithm": {"batch_size": 1}, "task": {"eval_samples": 1}},
+    "idle": {"algorithm": {"batch_size": 1, "whiten": False}, "task": {"eval_samples": 1}},
 }
 
 
