@@ -52,7 +52,7 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
     result["inputs"] = inputs.digests
     if provenance["iterations"] is not None:
         result["iterations"] = provenance["iterations"]
-    has_edited_reward = any(reward_name(reward) in changed for reward in config.rewards)
+    has_edited_reward = any(name.startswith(reward_name(reward)) for name in changed for reward in config.rewards)
     is_same_model = summary and summary.get("iterations") == provenance["iterations"]
     if is_same_model and (has_edited_reward or _judged_otherwise(run, summary, setup, result)):
         result["second_reward"] = " and ".join(reward.title for reward in config.rewards)

@@ -33,7 +33,10 @@ class Inputs:
             self.fixed |= fingerprints
             self.code |= dict(zip(files.values(), code.values(), strict=True))
             if isinstance(component, Reward):
-                self.digests[reward_name(component)] = digest([*fingerprints.values(), *code.values()])
+                name = reward_name(component)
+                self.digests[f"{name} ({key})" if name in self.digests else name] = digest(
+                    [*fingerprints.values(), *code.values()]
+                )
             else:
                 self.digests |= fingerprints | code
 

@@ -9,6 +9,8 @@ import pytest
 import alignrl
 from alignrl import UserError
 from alignrl.relocation import ORIGIN
+from tests.bandit import Constant
+from tests.core.judged import Judged
 from tests.core.test_report import Page
 from tests.core.test_resume import after, train
 from tests.text import tiny
@@ -72,6 +74,18 @@ def test_eval_names_what_has_changed_with_no_checkpoints_left(project):
 
     as_format_1(folder)
     assert "no record of its data and starting model" in alignrl.evaluate(folder, quiet=True)["notes"][0]
+
+
+def test_two_rewards_of_one_name_are_recorded_apart(tmp_path):
+    files = [tmp_path / "a.py", tmp_path / "b.py"]
+    for file in files:
+        file.write_text(REWARD.format(1).replace("len(text)", "text"))
+    objects = {"task": Judged, "value": Constant, "quiet": True}
+    alignrl.train(reward=[f"{file}:pay" for file in files], iterations=1, out=tmp_path / "run", **objects)
+    files[0].write_text(files[0].read_text() + "# edited")
+    assert alignrl.evaluate(tmp_path / "run", **objects)["notes"] == [
+        "The reward 'pay' is not what the run trained with."
+    ]
 
 
 @pytest.mark.parametrize("format_version", [1, 2])
