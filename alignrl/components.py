@@ -108,6 +108,11 @@ class Value(Component):
         prediction: Tensor = self.module(features)
         return prediction.squeeze(-1)
 
+    def output_layer(self) -> tuple[Tensor, Tensor] | None:
+        """The weight and the bias of the linear layer that ends the network, which normalizing its targets moves."""
+        last = self.module[-1] if isinstance(self.module, nn.Sequential) else self.module
+        return (last.weight, last.bias) if isinstance(last, nn.Linear) and last.bias is not None else None
+
     def loss(self, predicted: Tensor, batch: Batch) -> Tensor:
         """`[N, T]`: half the squared error to `batch.targets`; with `clip`, the larger of that and its clipped twin."""
         error = (predicted - batch.targets).square()

@@ -25,7 +25,9 @@ def train(recipe: str, seed: int) -> tuple[float, int, float]:
     """The final policy's mean return, the steps that training took, and the run's processor time."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.process_time()
-        run = alignrl.train(NOTHING_SET.get(recipe, recipe), seed=seed, device="cpu", out=Path(folder) / "run", quiet=True)
+        run = alignrl.train(
+            NOTHING_SET.get(recipe, recipe), seed=seed, device="cpu", out=Path(folder) / "run", quiet=True
+        )
         return run.summary["reward"], run.metrics[-1]["steps"], time.process_time() - began
 
 

@@ -93,7 +93,8 @@ def _fit(run: Setup, batch: Batch, weights: Tensor) -> Tensor:
     for _ in range(FIT_STEPS):
         if linear is not None:
             with torch.no_grad():
-                linear.solve([(linear.states(value_features(run, batch, scores)), batch.targets, weights)])
+                design = linear.design(linear.states(value_features(run, batch, scores)), batch)
+                linear.solve([(design._replace(weights=weights[design.steps].float()), batch.targets)])
         predicted = batch.masked(predict_values(run, batch, scores))
         loss = (batch.masked(run.value.loss(predicted, batch.replace(values=predicted.detach()))) * weights).sum()
         if not loss.requires_grad and linear is not None:

@@ -186,7 +186,8 @@ class ValueProbe(Probe):
                 weight.add_(0.1 * torch.randn_like(weight))
             batch = every_episode(run).batch
             if isinstance(component, LinearValue) and component.solves:
-                component.solve([(component.states(value_features(run, batch, None)), batch.scores, batch.mask)])
+                design = component.design(component.states(value_features(run, batch, None)), batch)
+                component.solve([(design, batch.scores)])
         super().__init__(run, component)
         self.batch = batch.replace(targets=batch.scores)
 

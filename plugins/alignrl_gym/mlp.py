@@ -179,3 +179,9 @@ class MLPValue(Value):
     def network(self, run: Setup, outputs: int) -> nn.Module:
         sizes = [run.task.feature_size(self.reads), *self.hidden, outputs]
         return MLP(sizes, self.activation, 1.0 if self.init == "orthogonal" else None)
+
+    def output_layer(self) -> tuple[Tensor, Tensor] | None:
+        if not isinstance(self.module, MLP):
+            return super().output_layer()
+        *_, weight, bias = self.module.parameters()
+        return weight, bias

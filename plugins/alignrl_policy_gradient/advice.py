@@ -3,8 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from statistics import fmean, median, pvariance
+from statistics import fmean, median
 
 import torch
 
@@ -19,10 +18,14 @@ PATIENCE = 10
 RUNAWAY_NATS = 10.0
 RUNAWAY_NATS_PER_STEP = 2.0
 MOST, MANY_FINISH = 0.5, 0.75
-FALL_ERRORS, FALL_SHARE = 4.0, 0.2
-"""A fall is clear at this many standard errors, and matters at this share of the way from the start to the peak."""
+FALL_SHARE = 0.2
+"""A fall matters at this share of the way from the start to the peak."""
 COLLAPSED_SHARE = 0.05
 USELESS_BELOW, VALUE_PATIENCE = 0.02, 20
+
+
+def _solves(run: Setup) -> bool:
+    return isinstance(run.value, LinearValue) and run.value.solves
 
 
 def idle_options(run: Setup, options: LoopOptions) -> Iterator[str]:
@@ -33,7 +36,7 @@ def idle_options(run: Setup, options: LoopOptions) -> Iterator[str]:
     assert run.objective is not None
     if options.epochs * options.minibatches > 1 or type(run.objective).step is not Objective.step:
         return
-    for part in filter(None, (run.objective, run.value)):
+    for part in filter(None, (run.objective, None if _solves(run) else run.value)):
         for name, field in type(part).model_fields.items():
             if name in CLIP_OPTIONS and getattr(part, name) != field.default:
                 yield f"{part.kind}.{name}"
@@ -51,7 +54,8 @@ class Adviser:
         self.most_finished = 0.0
         self.rewards: deque[float] = deque(maxlen=PATIENCE)
         self.first_reward, self.first_entropy = math.nan, math.nan
-        self.peak, self.peak_noise, self.peak_iteration = -math.inf, 0.0, 0
+        self.peak, self.peak_iteration = -math.inf, 0
+        self.bends, self.squared_bends = 0, 0.0
         self.explained: list[float] = []
         if idle := list(idle_options(run, options)):
             run.say(
@@ -59,6 +63,8 @@ class Adviser:
                 "computed. Raise algorithm.epochs or algorithm.minibatches.",
                 once="idle clip",
             )
+        if run.value is not None and run.value.learning_rate and not list(run.value.module.parameters()):
+            run.say("value.learning_rate cannot act: this value is fitted by least squares, which needs none.")
 
     def watch(self, iteration: int, batch: Batch, metrics: Metrics, task_warnings: Sequence[str]) -> None:
         """Every process calls this."""
@@ -112,13 +118,17 @@ class Adviser:
         self.rewards.append(reward)
         if len(self.rewards) == 1:
             self.first_reward = reward
+        if len(self.rewards) > 2:  # the noise is taken from second differences, which a trend does not change
+            self.bends += 1
+            self.squared_bends += (reward - 2 * self.rewards[-2] + self.rewards[-3]) ** 2
         if len(self.rewards) < PATIENCE:
             return
-        # The noise is taken from successive differences, which a trend hardly changes.
-        mean, noise = fmean(self.rewards), pvariance([b - a for a, b in pairwise(self.rewards)]) / (2 * PATIENCE)
-        if mean > self.peak:
-            self.peak, self.peak_noise, self.peak_iteration = mean, noise, iteration
-        least = max(FALL_ERRORS * math.sqrt(noise + self.peak_noise), FALL_SHARE * abs(self.peak - self.first_reward))
+        if (mean := fmean(self.rewards)) > self.peak:
+            self.peak, self.peak_iteration = mean, iteration
+        # By chance alone, the best and the worst of n means each lie some √(2 ln n) standard errors from the rest.
+        error = math.sqrt(self.squared_bends / (6 * self.bends * PATIENCE))
+        chance = (1 + 2 * math.sqrt(2 * math.log(self.bends))) * error
+        least = max(chance, FALL_SHARE * abs(self.peak - self.first_reward))
         if self.peak - mean > least:
             self.run.say(
                 f"The reward has fallen from its peak: its mean over {PATIENCE} iterations was {self.peak:.4g} at "
@@ -151,7 +161,7 @@ class Adviser:
             remedy = "A method that compares samples of one prompt needs no value: try algorithm.name=rloo."
             if not self.options.value_coef:
                 remedy = "It does not learn, since algorithm.value_coef is 0."
-            elif not (isinstance(self.run.value, LinearValue) and self.run.value.solves):
+            elif not _solves(self.run):
                 remedy = f"Raise value.learning_rate. {remedy}"
             self.run.say(f"The value is of no use so far: its explained variance is {typical:.2f}. {remedy}")
 

@@ -38,13 +38,17 @@ class Ridge(nn.Module):
     deviations: Tensor
     """Those of the last batches' targets. Their median is the scale."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, penalty: float = FIRST_PENALTY) -> None:
         super().__init__()
         vectors = dict.fromkeys(("moment", "weight", "slope", "centre"), (width,))
         for name, shape in {"gram": (width, width), "level": (), **vectors}.items():
             self.register_buffer(name, torch.zeros(shape))
-        self.register_buffer("penalty", torch.tensor(FIRST_PENALTY))
+        self.register_buffer("penalty", torch.tensor(penalty))
         self.register_buffer("deviations", torch.full((RECENT,), torch.nan))
+
+    @property
+    def is_fitted(self) -> bool:
+        return not self.deviations[-1].isnan()
 
     def forward(self, inputs: Tensor) -> Tensor:
         scale = self.deviations.nanmedian().nan_to_num()

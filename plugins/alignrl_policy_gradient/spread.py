@@ -9,6 +9,7 @@ from alignrl_policy_gradient.groups import group_centred
 SAMPLES = 256
 TAIL = 0.05
 """The share of samples at each end that may be outliers."""
+SINGLES = -1
 
 
 def winsorized(values: Tensor) -> Tensor:
@@ -34,17 +35,26 @@ class Spread:
             return
         mine = samples.cpu(), torch.zeros(len(samples), dtype=torch.long) if groups is None else groups.cpu()
         samples, groups = map(torch.cat, zip(*self.processes.gather(mine), strict=True))
-        if group_centred(samples, groups).any():
+        if len(samples) == 1:
+            self._observe_single(float(samples))
+        elif group_centred(samples, groups).any():
             self.samples += samples.tolist()
             self.groups += (groups.unique(return_inverse=True)[1] + len(self.groups)).tolist()
             self._measure()
 
+    def _observe_single(self, sample: float) -> None:
+        """A batch of one has nothing to be compared with but the others of its kind."""
+        if self.samples != [sample]:
+            self.samples.append(sample)
+            self.groups.append(SINGLES)
+            self._measure()
+
     def _measure(self) -> None:
         self.deviation = 0.0
-        if self.samples:
+        if len(self.samples) > len(set(self.groups)):
             samples, groups = torch.tensor(self.samples, dtype=torch.float64), torch.tensor(self.groups)
             robust, plain = (group_centred(some, groups).square().sum() for some in (winsorized(samples), samples))
-            self.deviation = float((robust or plain) / (len(samples) - len(groups.unique()))) ** 0.5
+            self.deviation = float((robust or plain) / (len(samples) - len(set(self.groups)))) ** 0.5
 
     def state(self) -> State:
         return {"samples": self.samples, "groups": self.groups}

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from alignrl import Location, Need, Setup
-from alignrl_policy_gradient import LinearValue, Ridge
+from alignrl_policy_gradient import LinearValue
 from alignrl_text.sequences import Sequences
 from alignrl_text.task import TextTask
 
 if TYPE_CHECKING:
     from alignrl_text.network import Network
-
 
 PROMPT_WEIGHT = 0.5
 """The weight of the state that ends the prompt, beside the mean of the completion's states so far."""
@@ -35,9 +34,6 @@ class Readout(nn.Linear):
 
 
 class _TextValue(LinearValue):
-    def last_layer(self, width: int, outputs: int) -> nn.Module:
-        return Ridge(width) if self.solves else Readout(width, outputs)
-
     def regressors(self, states: Tensor) -> Tensor:
         """One state mostly describes the next token. The mean so far remembers what has been said."""
         states = _unit_variance(states)
@@ -52,13 +48,19 @@ class ValueHead(_TextValue):
     reads = Need.HIDDEN
 
     def network(self, run: Setup, outputs: int) -> nn.Module:
-        return self.last_layer(run.task.feature_size(self.reads), outputs)
+        return Readout(run.task.feature_size(self.reads), outputs)
+
+    def body(self, run: Setup) -> tuple[nn.Module, int]:
+        return nn.Identity(), run.task.feature_size(self.reads)
+
+    def states(self, features: Tensor) -> Tensor:
+        return features
 
 
 class _Critic(nn.Module):
-    def __init__(self, trunk: "Network", readout: nn.Module, own_head: nn.Linear | None) -> None:
+    def __init__(self, trunk: "Network", outputs: int) -> None:
         super().__init__()
-        self.trunk, self.readout, self.own_head = trunk, readout, own_head
+        self.trunk, self.readout = trunk, Readout(trunk.width, outputs)
 
     def forward(self, sequences: Sequences) -> Tensor:
         values: Tensor = self.readout(self.trunk.hidden_states(sequences))
@@ -73,16 +75,25 @@ class Critic(_TextValue):
 
     model: Location = None
     """A causal model with the policy's tokenizer to start from. When unset, the policy. A reward model keeps its
-    head, which least squares then corrects."""
+    head, which least squares then scales and corrects."""
+
+    def _load(self, run: Setup) -> "Network":
+        assert isinstance(run.task, TextTask)
+        self.trunk, self.own_head = run.task.models.trunk(self.model, "value.model")
+        return self.trunk
 
     def network(self, run: Setup, outputs: int) -> nn.Module:
-        assert isinstance(run.task, TextTask)
-        self.trunk, head = run.task.models.trunk(self.model, "value.model")
-        self.own_head = head if self.solves else None
-        return _Critic(self.trunk, self.last_layer(self.trunk.width, outputs), self.own_head)
+        return _Critic(self._load(run), outputs)
+
+    def output_layer(self) -> tuple[Tensor, Tensor] | None:
+        return (self.module.readout.weight, self.module.readout.bias) if isinstance(self.module, _Critic) else None
+
+    def body(self, run: Setup) -> tuple[nn.Module, int]:
+        trunk = self._load(run)
+        return nn.ModuleDict({"trunk": trunk, "head": self.own_head or nn.Identity()}), trunk.width
 
     def states(self, features: Sequences) -> Tensor:
         return self.trunk.hidden_states(features)
 
-    def prior(self, states: Tensor) -> Tensor | float:
-        return 0.0 if self.own_head is None else self.own_head(states)[..., 0]
+    def prior(self, states: Tensor) -> Tensor:
+        return super().prior(states) if self.own_head is None else self.own_head(states)[..., 0]

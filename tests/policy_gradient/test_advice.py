@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 import alignrl
+from alignrl_policy_gradient.advice import Adviser
 from tests.bandit import Bandit
 from tests.text import tiny
 
@@ -158,3 +160,20 @@ def test_a_saved_config_does_not_count_as_setting_a_clip():
     config = alignrl.configure("toy", algorithm={"epochs": 1}, iterations=1)
     assert config.tables()["objective"]["clip"] == 0.2
     assert warnings_of(config.tables()) == []
+
+
+def test_a_long_noisy_plateau_is_seldom_taken_for_a_fall():
+    said = []
+    with alignrl.Setup(alignrl.configure(task=Bandit)).started() as run:
+        run.say = lambda text, once: said.append(number)
+        for number, rewards in enumerate(np.random.default_rng(0).normal(size=(100, 500))):  # noqa: B007
+            adviser = Adviser(run, run.algorithm)
+            for iteration, reward in enumerate(rewards, 1):
+                adviser._watch_reward(iteration, reward)
+    assert len(set(said)) <= 5
+
+
+def test_the_options_of_a_least_squares_value_are_told_apart():
+    assert warnings_of(tiny.tables(value={"clip": 0.2})) == []
+    assert warnings_of(tiny.tables(value={"learning_rate": 1e-3})) == ["cannot act"]
+    assert warnings_of(tiny.tables(value={"name": "critic", "learning_rate": 1e-3})) == []

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import alignrl
+from alignrl_policy_gradient import PPO
 from tests.runs import assert_same_run
 from tests.text import tiny
 
@@ -36,8 +37,9 @@ def metrics_of(reward, iterations, algorithm=(), **changes):
         {"algorithm": {"name": "grpo"}, "advantage": {"dr_grpo": True}},
         {"algorithm": {"epochs": 2}, "advantage": {"lam": 0.9}},
         {"algorithm": {}, "value": "critic"},
+        {"algorithm": {}, "value": {"name": "critic", "model": tiny.classifier("llama", seed=1, labels=["score"])}},
     ],
-    ids=["ppo", "grpo", "rloo", "dr-grpo", "lam", "critic"],
+    ids=["ppo", "grpo", "rloo", "dr-grpo", "lam", "critic", "reward-model-critic"],
 )
 def test_every_form_of_a_reward_gives_the_same_weights(tmp_path, changes):
     changes = changes | {"iterations": 6, "algorithm": {"batch_size": 16, "learning_rate": 1e-3} | changes["algorithm"]}
@@ -127,3 +129,16 @@ def test_the_entropy_is_logged_without_a_bonus():
     logits = torch.linspace(0, 3, 32)
     [line] = metrics_of(tiny.odd_words, 1, {"batch_size": 512}, network=tiny.with_logits(logits))
     assert line["entropy"] == pytest.approx(float(torch.distributions.Categorical(logits=logits).entropy()), abs=0.05)
+
+
+def test_batches_of_one_completion_learn_and_set_a_price():
+    lines = metrics_of(transformed(100, 1000), 120, {"batch_size": 1})
+    first, last = (statistics.fmean(line["reward"] for line in some) for some in (lines[:20], lines[-20:]))
+    assert last > first + 100 and 2 < lines[-1]["kl_coef"] < 20
+
+
+def test_an_algorithm_whose_kl_coef_must_be_a_number_gets_one():
+    class Priced(PPO):
+        kl_coef: float = 0.1
+
+    assert alignrl.configure(**tiny.tables() | {"algorithm": Priced}).algorithm.kl_coef > 0

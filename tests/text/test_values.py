@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import alignrl
 from alignrl import Need
+from alignrl_policy_gradient import predict_values
 from alignrl_text import Sequences, ValueHead
 from tests.text import tiny
 
@@ -82,3 +83,46 @@ def test_a_value_coef_of_zero_leaves_the_value_unfitted():
     with tiny.started(algorithm={"value_coef": 0}, reward=mostly_the_prompt) as run:
         lines = [run.algorithm.iterate(iteration).metrics for iteration in (1, 2, 3)]
     assert [line["explained_variance"] for line in lines] == pytest.approx([0, 0, 0], abs=1e-6)
+
+
+def test_a_subclasss_own_layers_are_used():
+    class Deeper(ValueHead):
+        def network(self, run, outputs):
+            return torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh(), super().network(run, outputs))
+
+    with tiny.started(value=Deeper) as run:
+        first = run.value.module[0].weight.clone()
+        for iteration in (1, 2):
+            run.algorithm.iterate(iteration)
+        assert not torch.equal(first, run.value.module[0].weight)
+
+
+def test_a_network_that_does_not_end_in_a_linear_layer_keeps_its_units():
+    class Bounded(OwnNetwork):
+        def network(self, run, outputs):
+            return torch.nn.Sequential(super().network(run, outputs), torch.nn.Sigmoid())
+
+    with tiny.started(value=Bounded) as run:
+        run.algorithm.iterate(1)
+        batch = run.task.collect(2, 4, 1).batch
+        assert_close(run.algorithm.critic.predict(batch, None), predict_values(run, batch, None))
+
+
+@pytest.mark.parametrize(
+    "value", [OwnNetwork, {"name": "head", "fit": "gradient"}, {"name": "critic", "fit": "gradient"}]
+)
+def test_an_outlier_moves_the_scale_and_not_the_predictions(value):
+    with tiny.started(value=value, reward=mostly_the_prompt) as run:
+        run.algorithm.iterate(1)
+        critic, batch = run.algorithm.critic, run.task.collect(2, 8, 1).batch
+        before, scale = critic.predict(batch, None), critic.scale
+        critic.rescale(batch.replace(targets=batch.scores - 1e3 * batch.last_step))
+        assert critic.scale > 10 * scale
+        assert_close(critic.predict(batch, None), before, atol=1e-3, rtol=0)
+
+
+def test_a_long_row_is_fitted_from_a_few_steps_that_keep_its_weight():
+    with tiny.started() as run:
+        batch = alignrl.Batch(mask=torch.arange(640) < torch.tensor([[640], [5]]))
+        design = run.value.design(torch.randn(2, 640, 16), batch)
+    assert design.steps.sum(1).tolist() == [32, 5] and design.weights.sum() == 645
