@@ -102,13 +102,13 @@ def with_saved_adapter(model: Any, source: str) -> Any:
     return PeftModel.from_pretrained(model, source)
 
 
-def merged(model: Any) -> Any:
+def merged(model: Any, *, untie: bool = True) -> Any:
     """The plain transformers model, with any adapter folded into its weights, in place."""
     if not is_adapted(model):
         return model
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     embeddings, head = (layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer for layer in layers)
-    if head is not None and (embeddings, head) != layers and head.weight is embeddings.weight:
+    if untie and head is not None and (embeddings, head) != layers and head.weight is embeddings.weight:
         # The adapter changed only one use of the tied matrix.
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

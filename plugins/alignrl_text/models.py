@@ -89,8 +89,7 @@ class Models:
                 )
 
     def _load(self, source: Any, auto_class: Any = AutoModelForCausalLM, key: str = "task.model", **more: Any) -> Any:
-        trust, keep_frozen = self.options.trust_remote_code, self.options.keep_frozen and not self.options.lora
-        return load_model(source, auto_class, key, trust_remote_code=trust, keep_frozen=keep_frozen, **more)
+        return load_model(source, auto_class, key, **self.options.loading, **more)
 
     def _find_unlearned(self, taught: Iterable[Ids]) -> list[int]:
         """The tokens that LoRA alone could not learn to write."""

@@ -30,6 +30,8 @@ class ModelOptions(Options):
     """With LoRA in `sft` and `dpo`, also train the embeddings of the data's tokens that the model never learned."""
     keep_frozen: Annotated[bool, Added(before=False)] = True
     """Train only the weights of a model object that require gradients. If false, merge any adapter and train all."""
+    untie_adapted: Annotated[bool, Added(before=False)] = True
+    """Untie tied embeddings before merging an adapter that covers them. If false, the adapter changes both uses."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt | None = None
@@ -40,6 +42,12 @@ class ModelOptions(Options):
     @property
     def trains_adapter(self) -> bool:
         return bool(self.lora) or (self.keep_frozen and hasattr(self.model, "peft_config"))
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The keywords of `load_model` for a model that is to be trained."""
+        keep_frozen = self.keep_frozen and not self.lora
+        return {"trust_remote_code": self.trust_remote_code, "keep_frozen": keep_frozen, "untie": self.untie_adapted}
 
 
 class TextOptions(ModelOptions):

@@ -124,11 +124,12 @@ def load_model(
     trust_remote_code: bool = False,
     new_head: bool = False,
     keep_frozen: bool = False,
+    untie: bool = True,
     **options: Any,
 ) -> Any:
     """A model in fp32, whatever it was stored in, with any adapter merged into it. It shares nothing with its source.
 
-    With `keep_frozen`, an object keeps its frozen weights frozen, and a `PeftModel` stays one.
+    With `keep_frozen`, an object keeps its frozen weights frozen, and a `PeftModel` stays one. `untie` is for `merged`.
     Weights that the checkpoint lacks are an error, except outside the base model when `new_head` is set.
     """
     if not isinstance(source, str):
@@ -139,7 +140,7 @@ def load_model(
                 f"{key} has an adapter that cannot be merged into its weights. Give a PeftModel of a kind such as LoRA."
             )
         model = copy.deepcopy(source).float()
-        return model if keep_frozen else merged(model).requires_grad_(True)
+        return model if keep_frozen else merged(model, untie=untie).requires_grad_(True)
     # Memory that loader threads allocate is of no use to this thread once it is freed.
     with _reading(source, key), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
         base = adapter_base(source)
@@ -155,7 +156,7 @@ def load_model(
             adapted = with_saved_adapter(model, source)
             supplied = adapted.active_peft_config.modules_to_save or ()
             missing = [name for name in missing if name.partition(".")[0] not in supplied]
-            model = merged(adapted).requires_grad_(True)
+            model = merged(adapted, untie=untie).requires_grad_(True)
     if new_head:
         missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
     if missing:

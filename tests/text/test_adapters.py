@@ -116,6 +116,25 @@ def test_a_model_with_nothing_to_train_is_refused_unless_it_may_be_unfrozen(tmp_
     assert moved(frozen, trained) == frozen.state_dict().keys()
 
 
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_a_run_that_merged_an_adapter_into_tied_embeddings_goes_on_so(tmp_path, targets):
+    base = AutoModelForCausalLM.from_pretrained(
+        tiny.save(tmp_path / "base", tiny.model("llama", tie_word_embeddings=True))
+    )
+    adapted = get_peft_model(base, LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    folder = tiny.save(tmp_path / "adapter", adapted)
+    run = tiny.train(tmp_path / "run", folder, task={"untie_adapted": False}, algorithm={"learning_rate": 0})
+    config = run.path / "config.toml"
+    lines = config.read_text(encoding="utf-8").splitlines(keepends=True)
+    config.write_text("".join(line for line in lines if "untie_adapted" not in line), encoding="utf-8")
+    given = {"task": {"data": tiny.PROMPTS}, "reward": tiny.odd_words, "quiet": True}
+    assert_close(
+        alignrl.resume(run.path, iterations=3, **given).policy.model(IDS).logits,
+        adapted.merge_and_unload()(IDS).logits,
+    )
+    assert alignrl.evaluate(run.path, **given)["kl"] == pytest.approx(0, abs=1e-5)
+
+
 def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path):
     prompted = get_peft_model(tiny.model("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(UserError, match="cannot be merged"):

@@ -51,10 +51,9 @@ class ScoringModel:
             self.task.model,
             AutoModelForSequenceClassification,
             "task.model",
-            trust_remote_code=self.task.trust_remote_code,
             new_head=True,
-            keep_frozen=self.task.keep_frozen and not self.task.lora,
             ignore_mismatched_sizes=True,
+            **self.task.loading,
             **ONE_OUTPUT | more,
         )
         scores = "ForSequenceClassification" in type(unwrapped(model)).__name__ and model.config.num_labels == 1
