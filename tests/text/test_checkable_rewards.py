@@ -112,6 +112,14 @@ WRONG = [
     ("The answer is (B) or (C)", "B"),
     (r"<think>Perhaps \boxed{12}. No.</think> The answer is 15.", 12),
     (r"<think>Perhaps \boxed{12}, but", 12),
+    ("#### –5", 5),
+    ("The answer is negative 5", 5),
+    ("#### 5 hundred", 5),
+    ("#### 10 to 12", 10),
+    ("#### 4 to 3", "3 to 4"),
+    ("So we get 6*sqrt(5)", 5),
+    (r"\boxed{0.1\overline{6}}", 0.16),
+    ("<seed:think>It may be 12", 12),
 ]
 RIGHT = [
     (r"\boxed{\frac{\sqrt{5}}{3}}", r"\frac{\sqrt{5}}{3}"),
@@ -162,6 +170,16 @@ RIGHT = [
     ("true", True),
     (r"<think>Perhaps \boxed{12}. No.</think> The answer is 15.", 15),
     ("#### 12?</think>15", 15),
+    (r"<seed:think>\boxed{12}</seed:think>15", 15),
+    ("<|channel>thought\n#### 12<channel|>15", 15),
+    ("<|START_THINKING|>#### Rome<|END_THINKING|><|START_RESPONSE|>Paris<|END_RESPONSE|>", "Paris"),
+    ("The answer is <|begin_of_box|>Paris<|end_of_box|>", "Paris"),
+    ("#### –5", -5),
+    ("#### ４２", 42),
+    ("#### 3 to 4", "3 to 4"),
+    ("The answer is 3.14 to 2 decimal places.", 3.14),
+    (r"\boxed{\approx 3.5}", 3.5),
+    (r"\boxed{1.1\overline{6}}", "7/6"),
     ([{"role": "assistant", "content": "15", "reasoning_content": r"\boxed{12}"}], 15),
 ]
 

@@ -78,6 +78,12 @@ def _checker(process: int) -> Checker:
     return Checker()
 
 
+def _repeating(decimal: re.Match[str]) -> str:
+    whole, fixed, repeated = decimal.groups()
+    nines = "9" * len(repeated) + "0" * len(fixed)
+    return rf"\frac{{{int(whole + fixed + repeated) - int('0' + whole + fixed)}}}{{{nines}}}"
+
+
 def _latex(expression: str) -> str:
     """Keyboard and Unicode notation as LaTeX, which is what the library reads."""
     if not expression.endswith("%") and "/" not in expression and "\\" not in expression:
@@ -85,6 +91,7 @@ def _latex(expression: str) -> str:
         if value is not None:
             return f"{value:f}" if value else "0"
     text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", expression)
+    text = re.sub(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _repeating, text)
     text = re.sub(r"[⁰¹²³⁴-⁹]+", lambda power: f"^{{{power[0].translate(_POWERS)}}}", text)
     text = re.sub(r"√(\d+|[a-z])", r"√(\1)", text).replace("√", "sqrt").replace("**", "^").translate(_SYMBOLS)
     return re.sub(rf"(?<![\\a-z])(?!sqrt\()({FUNCTIONS})(?![a-z])", r"\\\1", text)

@@ -6,16 +6,21 @@ from decimal import Decimal
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from alignrl_text.answers.notation import NUMBER, as_words, cleaned, plain_number, split_expression
+from alignrl_text.answers.notation import FUNCTIONS, NUMBER, as_words, cleaned, plain_number, split_expression
 
 Search = Literal["anywhere", "marked", "whole"]
 
 LONGEST_LINE = 2000
 MOST_PHRASES = 20
 """Only this many phrases are read, so that a model that loops costs no time."""
-_THOUGHT = "think|thinking|thought|reasoning"
-_THOUGHT_OPENS = re.compile(rf"<(?:{_THOUGHT})>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis")
-_THOUGHT_CLOSES = re.compile(rf"</(?:{_THOUGHT})>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>")
+_THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+_THOUGHT_OPENS = re.compile(
+    rf"<{_THOUGHT}>|\[THINK\]|<\|(?:begin_of|start)_{_THOUGHT}\|>|<\|channel\|?>(?:analysis|thought)", re.IGNORECASE
+)
+_THOUGHT_CLOSES = re.compile(
+    rf"</{_THOUGHT}>|\[/THINK\]|<\|end_(?:of_)?{_THOUGHT}\|>|<\|channel\|>final<\|message\|>|<channel\|>", re.IGNORECASE
+)
+_MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>")
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _HEADING = re.compile(r"(?:\d+[.)]\s+\**)?[^\W\d]{3}|\d+[.)]\s+\**[^\W\d]")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
@@ -35,8 +40,8 @@ class Place(NamedTuple):
 
 
 def without_reasoning(text: str) -> str:
-    """What follows the model's thoughts. A thought that never ends gives no answer."""
-    return _THOUGHT_OPENS.split(_THOUGHT_CLOSES.split(text)[-1])[0]
+    """What follows the model's thoughts, less its special tokens. A thought that never ends gives no answer."""
+    return _MARKER.sub("\n", _THOUGHT_OPENS.split(_THOUGHT_CLOSES.split(text)[-1])[0])
 
 
 def _line_after(mark: re.Match[str]) -> Place:
@@ -115,7 +120,7 @@ def _last_expression(text: str, is_number: bool) -> tuple[str, str]:
     for number in [*NUMBER.finditer(text)][-1:]:
         before = text[: number.start()]
         attached = before.split()[-1] if before[-1:].strip() else ""
-        start = number.start() - len(attached) * bool(re.search(r"[\\^√π]", attached))
+        start = number.start() - len(attached) * bool(re.search(rf"[\\^√π]|\d\*|(?:{FUNCTIONS})\(", attached))
         return split_expression(text[start : start + LONGEST_LINE], in_sentence=True)
     return "", ""
 

@@ -11,9 +11,12 @@ _SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
 _SUFFIX = re.compile(r" ?(?:%|°[CF]?|\^\\circ|\^\{\\circ\}|\\degree)$")
 _DECORATION = " \t\r\n*_`\"'"
 
-_SCALES = {"thousand": "e3", "million": "e6", "billion": "e9", "trillion": "e12", "percent": "%"}
+_SCALES = {"hundred": "e2", "thousand": "e3", "million": "e6", "billion": "e9", "trillion": "e12", "percent": "%"}
 _SCALE = re.compile(rf"(?<=\d) ?(?:\\text\{{ ?)?({'|'.join(_SCALES)})\b(?:(?<=[^}}])\}})?")
-_UNSEEN = re.compile(r"\\?[$€£]|(?<!\\)\\[()\[\]]|\\! ?|(?<=\d)\\,(?=\d{3})|\\displaystyle")
+_UNSEEN = re.compile(r"\\?[$€£]|(?<!\\)\\[()\[\]]|\\! ?|(?<=\d)\\,(?=\d{3})|\\displaystyle|^\s*(?:\\approx|≈)")
+_KEYBOARD = str.maketrans("−－．０１２３４５６７８９", "--.0123456789")
+_MINUS = re.compile(r"(?:(?<![\w)])[–‑]|\b(?:[Nn]egative|[Mm]inus) )(?=\d)")
+_RANGE = re.compile(r"(?<=\d) to (?=\d)(?!\d+ ?(?:d\.?p|dec|s\.?f|sig))")
 _ORDINAL = re.compile(r"\^\{?\\(?:text|mathrm)\{(st|nd|rd|th)\}\}?")
 _SPACE = re.compile(r"(?:(?<!\\)\\[,;: ]|\\q?quad|[^\S\n])+")
 _STYLE = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{"
@@ -43,7 +46,8 @@ _UNIT = re.compile(r"(?:\^\{?[23]\}?|\D)*")
 
 def cleaned(text: str) -> str:
     """Less what only lays the text out, such as dollar signs and LaTeX's spaces."""
-    text = text.replace("{,}", ",").replace("\\%", "%").replace("−", "-")
+    text = text.replace("{,}", ",").replace("\\%", "%")
+    text = _MINUS.sub("-", text if text.isascii() else text.translate(_KEYBOARD))
     text = _SPACE.sub(" ", _UNSEEN.sub("", _ORDINAL.sub(r"\1", text)))
     return _SCALE.sub(lambda scale: _SCALES[scale[1]], text).strip(_DECORATION)
 
@@ -77,7 +81,7 @@ def split_expression(text: str, *, in_sentence: bool) -> tuple[str, str]:
 
     Outside a sentence, as in a box, only a unit may follow. With more numbers after it, all is the expression.
     """
-    text = cleaned(text)
+    text = _RANGE.sub(":", cleaned(text))
     for _ in range(2):
         if styled := _STYLED.match(text):
             text = (styled[1] + text[styled.end() :]).strip()
