@@ -55,6 +55,8 @@ CHATS = {
     "history as pairs": {"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]},
     "history as messages": {"query": "c", "response": "d", "history": [user("a"), bot("b")]},
     "exchanges": {"conversation": [{"human": "a", "assistant": "b"}, {"human": "c", "assistant": "d"}]},
+    "capitals": {"conversation": [{"User": "a", "Bot": "b"}, {"Human": "c", "Assistant": "d"}]},
+    "a chat history": {"prompt": "c", "completion": "d", "chat_history": [["a", "b"]]},
     "inputs and outputs": {"conversation": [{"input": "a", "output": "b"}, {"input": "c", "output": "d"}]},
     "parts with a value": {
         "messages": [
@@ -147,6 +149,21 @@ def test_json_that_is_no_conversation_stays_text():
     assert read_rows([row]) == [row]
 
 
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_a_call_keeps_its_arguments_and_its_result(key):
+    called = bot(None, tool_calls=[{"name": "add", key: {"a": 1}}])
+    [row] = read_rows([[user("a"), called, {"role": "tool", "content": {"sum": 2}}]])
+    assert row["prompt"][1]["tool_calls"] == wrapped([{"name": "add", "arguments": {"a": 1}}])
+    assert row["prompt"][2]["content"] == '{"sum": 2}'
+
+
+def test_a_mask_is_a_weight_and_an_unknown_key_is_named():
+    masks = [{"loss": False}, {"loss_mask": 0}, {"masked": True}, {"masked": False}, {"skip": True}]
+    rows, notes = read([[user("a"), bot("b", **mask)] for mask in masks])
+    assert [row["completion"][0].get("weight") for row in rows] == [0, 0, 0, 1, None]
+    assert notes == "task.data: a message's 'skip' has no effect unless the chat template reads it."
+
+
 def test_messages_keep_their_weight_and_reasoning():
     thought = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "d"}]
     [row] = read_rows([[user("a"), bot("b", train=False), user("c"), bot(thought, weight=1.0)]])
@@ -160,6 +177,8 @@ def test_messages_keep_their_weight_and_reasoning():
         ({"context": "Ann is 7.", "question": "How old?", "answer": "7"}, "Ann is 7.\n\nHow old?"),
         ({"context": ["One.", "Two."], "question": "Which?"}, "One.\n\nTwo.\n\nWhich?"),
         ({"context": "Ann is 7.", "question": "Ann is 7. How old?"}, "Ann is 7. How old?"),
+        ({"context": "Ann is 7.", "input": "How old?", "output": "7"}, "Ann is 7.\n\nHow old?"),
+        ({"contexts": ["Ann is 7."], "User Query": "How old?"}, "Ann is 7.\n\nHow old?"),
         ({"context": None, "question": "How old?", "history": []}, "How old?"),
         ({"System Prompt": "s", "question": "q"}, [{"role": "system", "content": "s"}, user("q")]),
         ({"User Prompt": "q", "Chosen": "a", "Rejected": "b"}, "q"),

@@ -235,6 +235,23 @@ def test_text_that_a_template_drops_beside_a_call_is_told():
     assert "text beside a tool call" in said[0]
 
 
+def test_text_beside_a_call_never_follows_the_calls_result():
+    source = (
+        "{% for m in messages %}{% if m.role == 'user' %}<user>{{ m.content }}<end><assistant>"
+        "{% elif m.role == 'assistant' %}" + CALLS + "{% if loop.nextitem and loop.nextitem.role == 'tool' %}"
+        "<wait>{{ loop.nextitem.content }}<ok>{% endif %}{{ m.content }}"
+        "{{ '<wait>' if m.tool_calls and loop.last else '<end>' if m.content }}{% endif %}{% endfor %}"
+    )
+    asked, used = '<assistant>add{"a": 1}<wait>', [reply("Let me see.", tool_calls=[CALL]), turn("tool", "2")]
+    trained, prompted = [], []
+    assert written(renderer_of(source, say=trained.append), *used, reply("Two.")) == [
+        '<assistant>|add{"a": 1}<wait>',
+        f"{asked}2<ok>|Two.<end>",
+    ]
+    assert renderer_of(source, say=prompted.append).render({"prompt": [turn("user"), *used]}).endswith(f"{asked}2<ok>")
+    assert trained == prompted and len(trained) == 1 and "text beside a tool call" in trained[0]
+
+
 def test_a_rows_variables_win_over_the_tasks_and_unread_ones_are_named():
     said = []
     renderer = renderer_of(template(start="{{ tone }}{{ size }}"), {"tone": "calm", "size": 1}, say=said.append)

@@ -9,7 +9,8 @@ from os.path import commonprefix
 from typing import Any
 
 from alignrl import UserError
-from alignrl_text.chat.text import REASONING_FIELDS, Message, reasoning_of
+from alignrl_text.chat.text import Message, reasoning_of
+from alignrl_text.data.conversations import REASONING_FIELDS
 
 MARK = "ALIGNRLPROBE"
 """A word to look for in what the template writes."""
@@ -19,6 +20,8 @@ TOOL: dict[str, Any] = {
     "type": "function",
     "function": {"description": ".", "parameters": {"type": "object", "properties": {}}},
 }
+CALL_ID = "123456789"
+RESULT: Message = {"role": "tool", "content": "ALIGNRLRESULT", "tool_call_id": CALL_ID, "name": MARK}
 ARGUMENTS = {"key": "value"}
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 """The variables with which templates switch reasoning on."""
@@ -36,7 +39,7 @@ def _block_of(opener: str, closer: str) -> tuple[str, str]:
 
 
 def _calling(count: int) -> Message:
-    call = {"type": "function", "id": "123456789", "function": {"name": MARK, "arguments": ARGUMENTS}}
+    call = {"type": "function", "id": CALL_ID, "function": {"name": MARK, "arguments": ARGUMENTS}}
     return {"role": "assistant", "content": "", "tool_calls": [call] * count}
 
 
@@ -49,6 +52,8 @@ class Dialect:
         """Whether content must be a list of typed parts, as for models that also read images."""
         self.arguments_as_text = self.calls_lack_content = False
         """Whether a call's arguments must be JSON text, and whether an empty content beside a call must be absent."""
+        self.misplaces_call_text = False
+        """Whether it writes the text beside a call after the call's result, where it would pass for the answer."""
         self.reasoning_field: str | None = None
         """The key under which the template reads a turn's reasoning."""
         self.block = _block_of(*THINK_TAGS)
@@ -60,6 +65,8 @@ class Dialect:
         self.content_in_parts = MARK not in self._try(ANSWER) and MARK in self._try(in_parts, parts=True)
         self._learn_calls()
         self._learn_reasoning(source)
+        spoken = self._adapted_reply(_calling(1) | {"content": f"{MARK}text"})
+        self.misplaces_call_text = f"{MARK}text" in self._try(spoken, RESULT).partition(RESULT["content"])[2]
 
         self.ending = self._try(ANSWER).partition(MARK)[2]
         """What follows the last reply's words."""
@@ -134,6 +141,7 @@ class Dialect:
 
     def _adapted_reply(self, turn: Message) -> Message:
         reasoning, block, answer = self.split(turn)
+        answer = "" if self.misplaces_call_text and turn.get("tool_calls") else answer
         if block or answer != turn["content"]:
             turn = self.with_reasoning(turn, reasoning, answer if self.reasoning_field else block + answer)
         if self.arguments_as_text and turn.get("tool_calls"):

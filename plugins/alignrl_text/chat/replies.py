@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from alignrl import UserError
 from alignrl_text.chat.dialect import ANSWER, MARK, QUESTION, THINKING_ON, shared_start
-from alignrl_text.chat.template import ChatTemplate, Variables
+from alignrl_text.chat.template import NO_TEXT_BESIDE_CALLS, ChatTemplate, Variables
 from alignrl_text.chat.text import Message, plain_text
 
 
@@ -96,7 +96,7 @@ def _check_text(template: ChatTemplate, turn: Message, reasoning: str, answer: s
     if answer not in text and "".join(answer.split()) not in "".join(text.split()):
         if not turn.get("tool_calls"):
             template.cannot_show("all of a reply's text", [turn])
-        template.note("The chat template has no place for text beside a tool call, so that text is not trained.")
+        template.note(NO_TEXT_BESIDE_CALLS)
 
 
 def _refusal(turn: Message, cause: str) -> UserError:

@@ -16,6 +16,7 @@ Variables = dict[str, Any]
 """What a template gets beside the messages: `tools`, and the `chat_template_kwargs`."""
 
 DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"
+NO_TEXT_BESIDE_CALLS = "The chat template has no place for text beside a tool call, so that text is left out."
 
 
 class ChatTemplate:
@@ -139,6 +140,9 @@ class ChatTemplate:
         """
         if self.literal:
             return
+        calling = (turn for turn in messages if turn.get("tool_calls"))
+        if self.dialect.misplaces_call_text and any(self.dialect.split(turn)[2].strip() for turn in calling):
+            self.note(NO_TEXT_BESIDE_CALLS)
         turns = [(turn["role"], bool(turn["content"]), len(turn.get("tool_calls") or ())) for turn in messages]
         shape = (*turns, *mode, *(name for name, value in variables.items() if value))
         if shape not in self._hidden:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from alignrl_text.data import Prompt
+from alignrl_text.data.conversations import REASONING_FIELDS
 
 T = TypeVar("T")
 Message = dict[str, Any]
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 BATCH_SIZE = 1024
 BATCH_CHARACTERS = 4_000_000
 """A tokenizer takes some forty bytes for each character of a batch."""

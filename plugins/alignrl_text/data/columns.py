@@ -22,8 +22,8 @@ FIRST_NAMES = {
 }
 """What version 1 recognises. Runs are saved with a digest of their rows, so this must not change."""
 OPTIONAL = {
-    "context": ("context", "passage"),
-    "history": ("history",),
+    "context": ("context", "contexts", "passage"),
+    "history": ("history", "chat_history"),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "label": ("label", "kto_tag"),
@@ -135,7 +135,7 @@ def _applies(part: str, parts: Mapping[str, Any], columns: Columns) -> bool:
     """Whether to look for a part that the user did not name, given the parts found so far."""
     if part in columns.absent:
         return False
-    asked = folded(parts.get("prompt")) if "messages" not in parts else None
+    asked = _spelled(parts.get("prompt")) if "messages" not in parts else None
     if part == "messages":
         # Beside a prompt, the conversation is the fuller record of the same exchange, unless the rest is given too.
         return "prompt" not in columns.named and not ("prompt" in parts and parts.keys() & {"completion", "chosen"})
@@ -145,7 +145,7 @@ def _applies(part: str, parts: Mapping[str, Any], columns: Columns) -> bool:
         return folded(parts.get("prompt")) == "instruction"
     if part == "context":
         # A column called `prompt` is complete, and a context beside it may be what only a reward should see.
-        return asked in QUESTIONS
+        return asked != "prompt" and asked in NAMES["prompt"]
     if part == "history":
         return "prompt" in parts and "messages" not in parts
     if part == "label":

@@ -10,6 +10,8 @@ from alignrl_text.data.records import BadRecord, Prompt
 Messages = list[dict[str, Any]]
 
 USUAL_ROLES = ("system", "user", "assistant", "tool")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+USUAL_KEYS = frozenset(("role", "content", "name", "weight", "tool_calls", "tool_call_id", *REASONING_FIELDS))
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _OPENING = re.compile(r"\s*(?:Human|User|System):")
 _REPLY = re.compile(r"\nAssistant:")

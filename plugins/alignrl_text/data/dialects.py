@@ -1,6 +1,8 @@
 """The many ways in which other tools write a conversation, turned into the one that chat templates take."""
 
+import json
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 from alignrl_text.data.cells import decoded, folded, is_empty, is_missing, without_nulls
@@ -16,8 +18,19 @@ OTHER_ROLES = {
     "tool_call": CALL,
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
-EXCHANGES = (*SPEAKERS, ("input", "output"), ("question", "answer"), ("prompt", "response"), ("query", "response"))
+EXCHANGES = (
+    *SPEAKERS,
+    ("user", "bot"),
+    ("human", "gpt"),
+    ("input", "output"),
+    ("question", "answer"),
+    ("prompt", "response"),
+    ("query", "response"),
+)
 WEIGHTS = ("weight", "train", "training")
+MASKS = {"loss": False, "loss_mask": False, "trainable": False, "masked": True}
+"""Other keys that keep a turn from being trained, each with the value that does so."""
+ARGUMENTS = ("arguments", "parameters", "args", "input")
 THOUGHTS = ("thinking", "reasoning")
 
 
@@ -56,9 +69,10 @@ def _exchange(turn: Any) -> Messages:
     """A question and its reply in one item."""
     if isinstance(turn, list | tuple) and len(turn) == 2:
         turn = dict(zip(SPEAKERS[0], turn, strict=True))
-    for asker, replier in EXCHANGES if isinstance(turn, Mapping) else ():
-        if asker in turn and replier in turn:
-            said = {"system": turn.get("system") or None, "user": turn[asker], "assistant": turn[replier] or None}
+    named = {folded(key): text for key, text in turn.items()} if isinstance(turn, Mapping) else {}
+    for asker, replier in EXCHANGES:
+        if asker in named and replier in named:
+            said = {"system": named.get("system") or None, "user": named[asker], "assistant": named[replier] or None}
             return [message({"role": role, "content": text}) for role, text in said.items() if text is not None]
     return [message(turn)]
 
@@ -75,6 +89,11 @@ def _usual_message(given: Mapping[str, Any]) -> dict[str, Any]:
         if weights[0] not in (0, 1, "0", "1"):
             raise BadRecord(f"a message's weight must be 0 or 1, and one is {weights[0]!r:.80}")
         turn["weight"] = int(weights[0])
+    for key, is_off in MASKS.items():
+        if turn.get(key) in (False, True):
+            turn.setdefault("weight", int(turn.pop(key) != is_off))
+    if role == "tool" and isinstance(content, Mapping | Real):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if role == CALL:
         return {"role": role, "content": content, **turn}
     if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
@@ -119,7 +138,7 @@ def _tool_calls(given: Any) -> list[dict[str, Any]]:
     for call in calls:
         function = dict(call["function"])
         # OpenAI stores the arguments as JSON text, which a template would quote a second time.
-        arguments = decoded(function.get("arguments") or function.pop("parameters", None) or {})
+        arguments = decoded(next(filter(None, [function.pop(key, None) for key in ARGUMENTS]), {}))
         if not isinstance(arguments, Mapping):
             raise BadRecord(f"a tool call's arguments must be a JSON object, and one has {arguments!r:.80}")
         call["function"] = function | {"arguments": arguments}

@@ -9,7 +9,7 @@ from alignrl import UserError
 from alignrl_text.data import trees
 from alignrl_text.data.cells import decoded, folded, is_empty, looks_structured, without_arrays, without_nulls
 from alignrl_text.data.columns import OPTIONAL, ROW_KEYS, Columns, Layout
-from alignrl_text.data.conversations import USUAL_ROLES, is_message
+from alignrl_text.data.conversations import USUAL_KEYS, USUAL_ROLES, is_message
 from alignrl_text.data.dialects import is_conversation, usual_history, usual_messages, usual_tools
 from alignrl_text.data.packed import mapped, packed
 from alignrl_text.data.records import BadRecord, Records, Row, check_limits
@@ -148,6 +148,8 @@ class RowReader:
             for turn in value:
                 if turn["role"] not in USUAL_ROLES:
                     self.remarks[f"the role {turn['role']!r:.40} is not one of: {', '.join(USUAL_ROLES)}"] = None
+                for key in [key for key in turn if key not in USUAL_KEYS] if len(turn) > 2 else ():
+                    self.remarks[f"a message's {key!r:.40} has no effect unless the chat template reads it"] = None
         return value
 
     def _optional(self, part: str, value: Any, layout: Layout) -> Any:
