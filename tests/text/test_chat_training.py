@@ -72,6 +72,16 @@ def test_every_stage_reads_tools_calls_and_variables(stage, own, tone):
             first_loss(stage, [row], task=changes)
 
 
+def test_sft_trains_a_conversation_that_ends_in_a_tools_result():
+    messages = [*turns("w5", "w6", "w7"), *calling("w20"), {"role": "tool", "content": "w8"}]
+    task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING)}
+    with started("sft", [{"messages": messages}], task=task) as stage:
+        [piece] = stage.examples[0][0]
+    assert [list(ids) for ids in piece.trained_stretches()] == [[6, EOS], [20, EOS]]
+    with pytest.raises(UserError, match="needs `completion`"):
+        first_loss("sft", [{"prompt": messages}], task=task)
+
+
 def test_a_reward_model_keeps_the_variables_that_it_was_trained_with(tmp_path):
     task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING), "chat_template_kwargs": {"tone": "w30"}}
     scorer = train(tmp_path, "reward-model", task=task, iterations=1).policy

@@ -86,6 +86,9 @@ def test_an_open_block_is_closed_once_and_holds_the_reasoning(source):
         (PLAIN, "<assistant>|<think>R</think>A<end>", "no place for reasoning"),
         (template(FIELD), "<assistant>|<think>R</think>A<end>", None),
         (template(opening="<thought>"), "<assistant><thought>|R</thought>A<end>", None),
+        (template(opening="<Think>"), "<assistant><Think>|R</Think>A<end>", None),
+        (template(opening="[THINK]"), "<assistant>[THINK]|R[/THINK]A<end>", None),
+        (template(opening="<think>Well, "), "<assistant><think>Well, |R</think>A<end>", None),
         (CHANNELS, "<assistant>|(why)R(so)A<end>", None),
         (
             CHANNELS.replace("(", "[")
@@ -96,7 +99,17 @@ def test_an_open_block_is_closed_once_and_holds_the_reasoning(source):
         ),
         (SWITCHED_OFF, "<assistant><think>|R</think>A<end>", "enable_thinking=true"),
     ],
-    ids=["none", "field", "other tags", "channels", "brackets", "switched off"],
+    ids=[
+        "none",
+        "field",
+        "other tags",
+        "capitals",
+        "square tags",
+        "first words",
+        "channels",
+        "brackets",
+        "switched off",
+    ],
 )
 def test_reasoning_is_trained_in_the_templates_own_form(source, expected, note):
     said = []
@@ -233,6 +246,14 @@ def test_text_that_a_template_drops_beside_a_call_is_told():
     renderer = renderer_of(template(CALLS + "{{ '' if m.tool_calls else m.content }}"), say=said.append)
     assert written(renderer, reply("Let me see.", tool_calls=[CALL])) == ['<assistant>|add{"a": 1}<end>']
     assert "text beside a tool call" in said[0]
+
+
+def test_a_tokenizers_separate_template_for_tools_shows_the_calls():
+    renderer = renderer_of({"default": PLAIN, "tool_use": CALLING.replace("tools or []", "tools")})
+    assert written(renderer, reply(tool_calls=[CALL]), tools=[TOOL]) == [
+        '[add]<user>Q<end><assistant>|add{"a": 1}<end>'
+    ]
+    assert written(renderer, reply("A")) == ["<assistant>|A<end>"]
 
 
 def test_text_beside_a_call_never_follows_the_calls_result():

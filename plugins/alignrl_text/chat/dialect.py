@@ -26,7 +26,8 @@ ARGUMENTS = {"key": "value"}
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 """The variables with which templates switch reasoning on."""
 THINK_TAGS = ("<think>", "</think>")
-_REASONING_TAG = re.compile(r"</?((?:\w+:)?(?:think|thinking|thought|reasoning))>")
+_REASONING_TAG = re.compile(r"</?((?:\w+:)?(?:think|thinking|thought|reasoning))>", re.IGNORECASE)
+OTHER_TAGS = {"[THINK]": "[/THINK]", "<|begin_of_thought|>": "<|end_of_thought|>"}
 
 
 def shared_start(*texts: str) -> str:
@@ -68,6 +69,8 @@ class Dialect:
         spoken = self._adapted_reply(_calling(1) | {"content": f"{MARK}text"})
         self.misplaces_call_text = f"{MARK}text" in self._try(spoken, RESULT).partition(RESULT["content"])[2]
 
+        opened = self._try(add_generation_prompt=True).partition(QUESTION["content"])[2].partition(self.tags[0])[2]
+        self._first_thought = "" if re.search(r"[<\[]", opened) else opened.rstrip()  # a later tag ends the block
         self.ending = self._try(ANSWER).partition(MARK)[2]
         """What follows the last reply's words."""
         self.inner_ending = self._try(ANSWER, QUESTION).partition(MARK)[2]
@@ -106,10 +109,18 @@ class Dialect:
                     self.block = block if all(map(str.strip, block)) and MARK not in block[1] else self.block
         if tag := _REASONING_TAG.search(source):
             self.block, self.thinks = _block_of(f"<{tag[1]}>", f"</{tag[1]}>"), True
+        for opener, closer in OTHER_TAGS.items():
+            if opener in source and not self.thinks:
+                self.block, self.thinks = _block_of(opener, closer), True
 
     @property
     def tags(self) -> tuple[str, str]:
         return self.block[0].strip(), self.block[1].strip()
+
+    def is_open(self, prompt: str) -> bool:
+        """Whether a prompt ends inside a block of reasoning, to which some templates give its first words."""
+        opener = self.tags[0]
+        return self.thinks and prompt.rstrip().endswith((opener, opener + self._first_thought))
 
     def split(self, turn: Message) -> tuple[str, str, str]:
         """A reply's reasoning, that reasoning in the template's tags, and the answer.

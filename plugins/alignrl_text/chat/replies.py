@@ -22,7 +22,7 @@ def write_reply(template: ChatTemplate, history: list[Message], turn: Message, v
         return before, whole[len(before) :] if whole.startswith(before) else turn["content"] + dialect.ending
 
     (opener, closer), (reasoning, block, answer) = dialect.tags, dialect.split(turn)
-    is_open = dialect.thinks and before.rstrip().endswith(opener)
+    is_open = dialect.is_open(before)
     # The mark shows whether the template wrote the reasoning. With none, it makes the template close an open block.
     marked = dialect.with_reasoning(turn, MARK + reasoning if reasoning or is_open else "", answer)
     text, follows = _after(template, history, before, marked, variables)

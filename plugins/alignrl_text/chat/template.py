@@ -97,6 +97,8 @@ class ChatTemplate:
             raise UserError(
                 "The data holds conversations, but the model has no chat template. Use a chat model, or plain text."
             )
+        if isinstance(self.tokenizer.chat_template, dict) and any(turn.get("tool_calls") for turn in messages):
+            variables = variables | {"tools": variables.get("tools") or []}  # any list selects the one for tools
         try:
             source = self._clock + self.tokenizer.get_chat_template(None, variables.get("tools"))
             return str(self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **variables))

@@ -60,7 +60,8 @@ def shaped(parts: dict[str, Any], unused: set[str]) -> Row:
         raise BadRecord("the row has no text")
 
     unused |= given.keys() & {"context", "history"}
-    is_whole = "completion" in row and not isinstance(row["completion"], str)
+    is_whole = not paired and "messages" in given and isinstance(row["prompt"], list)
+    is_whole |= isinstance(row.get("completion"), list)
     if "completion" in given and "completion" not in row and _can_be_said(given["completion"]):
         row["completion"] = _text(given["completion"], "completion")
         is_whole = "history" in parts

@@ -122,7 +122,7 @@ class SFT(PolicyStage):
 
     def shaped(self, row: Row) -> Row:
         if "completion" not in row:
-            return row | {"completion": row["chosen"]} if "chosen" in row else row
+            return row | {"completion": row["chosen"]} if "chosen" in row else self._up_to_last_call(row)
         prompt = row["prompt"]
         if isinstance(prompt, str) or not (
             self.turns == "all" or (self.turns == "auto" and isinstance(row, Conversation))
@@ -134,6 +134,14 @@ class SFT(PolicyStage):
             return row
         turns = joined(prompt, row["completion"])
         return row | {"prompt": turns[:first], "completion": turns[first:]}
+
+    def _up_to_last_call(self, row: Row) -> Row:
+        """A conversation that ends in a tool's result has the call for its last reply."""
+        turns = row["prompt"] if isinstance(row, Conversation) else []
+        replies = [at for at, turn in enumerate(turns) if turn["role"] == "assistant"]
+        if not replies or turns[-1]["role"] != "tool":
+            return row
+        return self.shaped(Conversation(row, prompt=turns[: replies[-1]], completion=[turns[replies[-1]]]))
 
     def units(self, examples: Sequence[Example]) -> int:
         return sum(piece.trained_tokens for piece in pieces_of(examples))
