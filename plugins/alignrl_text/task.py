@@ -8,7 +8,8 @@ from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import NoneType
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -62,7 +63,15 @@ class TextTask(TextOptions, Task):
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         if Need.ROLLOUTS not in chosen["algorithm"].needs:
             return {}
-        algorithm = {"learning_rate": 2e-4 if self.trains_adapter else 2e-5, "kl_coef": None, "normalize_loss": True}
+        fields = type(chosen["algorithm"]).model_fields
+        is_relative = {"kl_relative", "kl_coef"} <= fields.keys() and NoneType in get_args(fields["kl_coef"].annotation)
+        algorithm = {
+            "learning_rate": 2e-4 if self.trains_adapter else 2e-5,
+            "kl_coef": None if is_relative else 0.02,
+            "normalize_loss": True,
+        }
+        if getattr(chosen["algorithm"], "batch_size", None) == 1:
+            algorithm["whiten"] = False  # whitening one completion removes its reward
         return {"algorithm": algorithm, "advantage": {"lam": 1.0}, "value": "head"}
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
