@@ -15,7 +15,9 @@ PADDING = -1
 """No token has this id, so padding is never mistaken for text, whatever the tokenizer pads with."""
 
 
-def padded(rows: Sequence[Sequence[float]], fill: int, *, left: bool = False, dtype: type = np.int64) -> Tensor:
+def padded(
+    rows: Sequence[Sequence[float]], fill: int, *, left: bool = False, dtype: type[np.generic] = np.int64
+) -> Tensor:
     """Rows of unequal length as one `[N, longest]` tensor."""
     width = max(map(len, rows), default=1)
     table = np.full((len(rows), width), fill, dtype=dtype)

@@ -20,7 +20,7 @@ from alignrl_text.sharding import shard
 from alignrl_text.start import StartingModel
 from alignrl_text.task import TextTask
 
-ONE_OUTPUT = {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "problem_type": "regression"}
+ONE_OUTPUT: dict[str, Any] = {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "problem_type": "regression"}
 
 
 class ScoringModel:
