@@ -16,6 +16,7 @@ Variables = dict[str, Any]
 """What a template gets beside the messages: `tools`, and the `chat_template_kwargs`."""
 
 DATE_CODES = "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"
+NO_TEXT_BESIDE_CALLS = "The chat template has no place for text beside a tool call, so that text is left out."
 
 
 class ChatTemplate:
@@ -96,6 +97,8 @@ class ChatTemplate:
             raise UserError(
                 "The data holds conversations, but the model has no chat template. Use a chat model, or plain text."
             )
+        if isinstance(self.tokenizer.chat_template, dict) and any(turn.get("tool_calls") for turn in messages):
+            variables = variables | {"tools": variables.get("tools") or []}  # any list selects the one for tools
         try:
             source = self._clock + self.tokenizer.get_chat_template(None, variables.get("tools"))
             return str(self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **variables))
@@ -139,6 +142,9 @@ class ChatTemplate:
         """
         if self.literal:
             return
+        calling = (turn for turn in messages if turn.get("tool_calls"))
+        if self.dialect.misplaces_call_text and any(self.dialect.split(turn)[2].strip() for turn in calling):
+            self.note(NO_TEXT_BESIDE_CALLS)
         turns = [(turn["role"], bool(turn["content"]), len(turn.get("tool_calls") or ())) for turn in messages]
         shape = (*turns, *mode, *(name for name, value in variables.items() if value))
         if shape not in self._hidden:
