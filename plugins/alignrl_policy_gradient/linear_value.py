@@ -41,11 +41,11 @@ class LinearValue(Value):
             return
         body, width = self.body(run)
         self.processes, self.ridge, self.prior_fit = run.processes, Ridge(width), Ridge(1, PENALTY_RANGE[0])
-        self.module = nn.ModuleDict({"body": body, "ridge": self.ridge, "prior_fit": self.prior_fit}).to(run.device)
+        self.module = nn.ModuleDict(body | {"ridge": self.ridge, "prior_fit": self.prior_fit}).to(run.device)
 
     @abstractmethod
-    def body(self, run: Setup) -> tuple[nn.Module, int]:
-        """The module behind `states` and `prior`, which gradient descent trains, and the width of the regressors."""
+    def body(self, run: Setup) -> tuple[dict[str, nn.Module], int]:
+        """The modules behind `states` and `prior`, which gradient descent trains, and the width of the regressors."""
 
     @abstractmethod
     def states(self, features: Any) -> Tensor:

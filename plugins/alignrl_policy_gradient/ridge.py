@@ -36,22 +36,23 @@ class Ridge(nn.Module):
     centre: Tensor
     level: Tensor
     deviations: Tensor
-    """Those of the last batches' targets. Their median is the scale."""
+    """Those of the last batches' targets, newest first. Their median is the scale."""
+    batches: Tensor
 
     def __init__(self, width: int, penalty: float = FIRST_PENALTY) -> None:
         super().__init__()
         vectors = dict.fromkeys(("moment", "weight", "slope", "centre"), (width,))
-        for name, shape in {"gram": (width, width), "level": (), **vectors}.items():
+        for name, shape in {"gram": (width, width), "level": (), "deviations": (RECENT,), **vectors}.items():
             self.register_buffer(name, torch.zeros(shape))
         self.register_buffer("penalty", torch.tensor(penalty))
-        self.register_buffer("deviations", torch.full((RECENT,), torch.nan))
+        self.register_buffer("batches", torch.tensor(0))
 
     @property
     def is_fitted(self) -> bool:
-        return not self.deviations[-1].isnan()
+        return bool(self.batches)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scale = self.deviations.nanmedian().nan_to_num()
+        scale = self.deviations[: int(self.batches) or 1].median()
         return self.level + scale * ((inputs - self.centre) @ self.weight)
 
     @torch.no_grad()
@@ -76,7 +77,8 @@ class Ridge(nn.Module):
         self.gram.lerp_(gram, 1 - RETENTION)
         self.moment.lerp_(moment, 1 - RETENTION)
         self.centre, self.level = centre, level
-        self.deviations = torch.cat([self.deviations[1:], largest * deviation[None]])
+        self.deviations = torch.cat([largest * deviation[None], self.deviations[:-1]])
+        self.batches += 1
         self._solve()
 
     def _tune(self, gram: Tensor, moment: Tensor) -> None:

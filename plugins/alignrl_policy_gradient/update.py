@@ -92,7 +92,7 @@ class Update:
 
     def backward(self) -> tuple[float, float]:
         """Leave this process's gradients on the parameters. Returns the loss and the mean KL from the old policy."""
-        value = self.critic and self.critic.value
+        value = None if self.critic is None else self.critic.value
         shares_pass = value is not None and value.reads == Need.HIDDEN
         # A model of whole sequences is large, so a separate critic waits until the policy's activations are freed.
         in_turn = value is not None and not shares_pass and not self.run.task.independent_steps

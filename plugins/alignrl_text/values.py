@@ -50,8 +50,8 @@ class ValueHead(_TextValue):
     def network(self, run: Setup, outputs: int) -> nn.Module:
         return Readout(run.task.feature_size(self.reads), outputs)
 
-    def body(self, run: Setup) -> tuple[nn.Module, int]:
-        return nn.Identity(), run.task.feature_size(self.reads)
+    def body(self, run: Setup) -> tuple[dict[str, nn.Module], int]:
+        return {}, run.task.feature_size(self.reads)
 
     def states(self, features: Tensor) -> Tensor:
         return features
@@ -88,9 +88,9 @@ class Critic(_TextValue):
     def output_layer(self) -> tuple[Tensor, Tensor] | None:
         return (self.module.readout.weight, self.module.readout.bias) if isinstance(self.module, _Critic) else None
 
-    def body(self, run: Setup) -> tuple[nn.Module, int]:
+    def body(self, run: Setup) -> tuple[dict[str, nn.Module], int]:
         trunk = self._load(run)
-        return nn.ModuleDict({"trunk": trunk, "head": self.own_head or nn.Identity()}), trunk.width
+        return {"trunk": trunk, "head": self.own_head or nn.Identity()}, trunk.width
 
     def states(self, features: Sequences) -> Tensor:
         return self.trunk.hidden_states(features)

@@ -63,4 +63,4 @@ def test_a_batch_that_is_not_finite_is_left_out():
     stream(ridge, 2, noise=0)
     before = {name: tensor.clone() for name, tensor in ridge.state_dict().items()}
     ridge.fit([(torch.full((4, 3), torch.nan), torch.arange(4.0), torch.ones(4))], Processes())
-    assert_close(ridge.state_dict(), before, equal_nan=True)
+    assert_close(ridge.state_dict(), before)
