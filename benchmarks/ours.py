@@ -8,7 +8,7 @@ from contextlib import suppress
 from clock import HERE, Clock
 
 import alignrl
-from alignrl.tables import parse_overrides
+from alignrl.config.raw import parse_overrides
 
 
 class Reached(Exception):

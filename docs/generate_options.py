@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from alignrl import Registry, Settings
-from alignrl.components import KINDS
-from alignrl.listing import describe, describe_options
-from alignrl.registry import DISTRIBUTION
+from alignrl.cli.listing import describe, describe_options
+from alignrl.config.registry import DISTRIBUTION
+from alignrl.interfaces.kinds import KINDS
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """# Options

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import alignrl
-from alignrl.tables import parse_overrides
+from alignrl.config.raw import parse_overrides
 from tests.text import tiny
 
 ROOT = Path(__file__).parents[1]

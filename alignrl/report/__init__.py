@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alignrl.errors import UserError
-from alignrl.files import write_text
-from alignrl.modes import default_modes
-from alignrl.registry import Registry
+from alignrl.config.registry import Registry
 from alignrl.report.page import ReportSection, render
-from alignrl.run import Run
+from alignrl.run.run import Run
+from alignrl.system.errors import UserError
+from alignrl.system.files import write_text
+from alignrl.system.modes import default_modes
 
 __all__ = ["REPORT", "ReportSection", "save_report", "write_report"]
 

@@ -13,7 +13,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from alignrl.comparison import in_order
+from alignrl.report.comparison import in_order
 from alignrl.report.groups import Group
 from alignrl.report.logs import MAX_POINTS, Floats
 

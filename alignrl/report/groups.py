@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from alignrl.comparison import EVALUATION, Figures, compare
-from alignrl.files import read_json
+from alignrl.config.raw import shown
+from alignrl.report.comparison import EVALUATION, Figures, compare
 from alignrl.report.logs import History
-from alignrl.run import Run
-from alignrl.tables import shown
+from alignrl.run.run import Run
+from alignrl.system.files import read_json
 
 MAX_LABEL_OPTIONS = 3
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from alignrl.comparison import is_number
-from alignrl.errors import UserError
+from alignrl.report.comparison import is_number
+from alignrl.system.errors import UserError
 
 Floats = NDArray[np.float64]
 MAX_POINTS = 400

@@ -11,13 +11,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from alignrl.comparison import Cell, evaluation_table, in_order, is_number, number
-from alignrl.errors import UserError, describe
-from alignrl.registry import Registry
+from alignrl.config.registry import Registry
+from alignrl.report.comparison import Cell, evaluation_table, in_order, is_number, number
 from alignrl.report.groups import Group, Record, differing, grouped
 from alignrl.report.logs import first_and_last_samples
-from alignrl.run import Run
-from alignrl.terminal import printable
+from alignrl.run.run import Run
+from alignrl.system.errors import UserError, describe
+from alignrl.system.terminal import printable
 
 SHOWN_SAMPLES = 8
 SHOWN_CHARACTERS = 2000

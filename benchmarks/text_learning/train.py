@@ -7,7 +7,7 @@ from pathlib import Path
 from tasks import TASKS
 
 import alignrl
-from alignrl.tables import parse_overrides
+from alignrl.config.raw import parse_overrides
 
 if __name__ == "__main__":
     task, algorithm, out, *overrides = sys.argv[1:]

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Set
 import torch
 
 from alignrl import Algorithm, Batch, Component, Iteration, Need, Objective, Optimizer, Scores, Setup, State, UserError
-from alignrl_policy_gradient.advice import Adviser
 from alignrl_policy_gradient.averaging import Means, explained_variance, loss_weights, whiten, with_diagnostics
-from alignrl_policy_gradient.critic import Critic
 from alignrl_policy_gradient.kl import sampled_kl
-from alignrl_policy_gradient.linear_value import LEAST_SQUARES
+from alignrl_policy_gradient.minibatches import Part, minibatch_rows, parts_of
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.reward_scale import RewardScale
 from alignrl_policy_gradient.scoring import annotate
-from alignrl_policy_gradient.splitting import Part, minibatch_rows, parts_of
 from alignrl_policy_gradient.update import Update, check_shape
+from alignrl_policy_gradient.values.critic import Critic
+from alignrl_policy_gradient.values.linear import LEAST_SQUARES
+from alignrl_policy_gradient.warnings import Adviser
 
 
 class PolicyGradient(LoopOptions, Algorithm):

@@ -14,15 +14,22 @@ def alignrl_algorithms() -> list[type[alignrl.Algorithm]]:
 
 @alignrl.hookimpl
 def alignrl_advantages() -> list[type[alignrl.Advantage]]:
-    from alignrl_policy_gradient.advantages import GAE, TD, MonteCarlo, ReinforcePlusPlus
-    from alignrl_policy_gradient.groups import GroupRelative, LeaveOneOut
+    from alignrl_policy_gradient.advantages.gae import GAE
+    from alignrl_policy_gradient.advantages.grpo import GroupRelative
+    from alignrl_policy_gradient.advantages.monte_carlo import MonteCarlo
+    from alignrl_policy_gradient.advantages.reinforce_plus_plus import ReinforcePlusPlus
+    from alignrl_policy_gradient.advantages.rloo import LeaveOneOut
+    from alignrl_policy_gradient.advantages.td import TD
 
     return [GAE, TD, MonteCarlo, LeaveOneOut, GroupRelative, ReinforcePlusPlus]
 
 
 @alignrl.hookimpl
 def alignrl_objectives() -> list[type[alignrl.Objective]]:
-    from alignrl_policy_gradient.objectives import CISPO, GSPO, PPOClip, Reinforce
-    from alignrl_policy_gradient.trpo import TrustRegion
+    from alignrl_policy_gradient.objectives.cispo import CISPO
+    from alignrl_policy_gradient.objectives.gspo import GSPO
+    from alignrl_policy_gradient.objectives.ppo_clip import PPOClip
+    from alignrl_policy_gradient.objectives.reinforce import Reinforce
+    from alignrl_policy_gradient.objectives.trpo import TrustRegion
 
     return [PPOClip, TrustRegion, Reinforce, GSPO, CISPO]

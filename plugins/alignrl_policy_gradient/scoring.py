@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from alignrl import Batch, Need, Scores, Setup
-from alignrl_policy_gradient.critic import Critic
-from alignrl_policy_gradient.splitting import Part
+from alignrl_policy_gradient.minibatches import Part
+from alignrl_policy_gradient.values.critic import Critic
 
 
 @torch.no_grad()

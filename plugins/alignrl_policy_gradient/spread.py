@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from alignrl import Processes, State
-from alignrl_policy_gradient.groups import group_centred
+from alignrl_policy_gradient.advantages.groups import group_centred
 
 SAMPLES = 256
 TAIL = 0.05

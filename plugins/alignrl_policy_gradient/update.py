@@ -9,11 +9,11 @@ from torch import Tensor
 
 from alignrl import Batch, Current, Need, Optimizer, Scores, Setup, UserError
 from alignrl_policy_gradient.averaging import Means, with_diagnostics
-from alignrl_policy_gradient.critic import Critic
 from alignrl_policy_gradient.kl import kl_loss, sampled_kl
+from alignrl_policy_gradient.minibatches import Part, deal_parts
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.reward_scale import RewardScale
-from alignrl_policy_gradient.splitting import Part, deal_parts
+from alignrl_policy_gradient.values.critic import Critic
 
 
 class Update:

@@ -24,16 +24,19 @@ def alignrl_values() -> list[type[alignrl.Value]]:
 
 @alignrl.hookimpl
 def alignrl_rewards() -> list[type[alignrl.Reward]]:
-    from alignrl_text.checkable import ExactMatch, LengthReward
-    from alignrl_text.rewards import ClassifierReward, LearnedReward, PythonReward
+    from alignrl_text.rewards.exact_match import ExactMatch
+    from alignrl_text.rewards.function import PythonReward
+    from alignrl_text.rewards.learned import ClassifierReward, LearnedReward
+    from alignrl_text.rewards.length import LengthReward
 
     return [ClassifierReward, LearnedReward, PythonReward, LengthReward, ExactMatch]
 
 
 @alignrl.hookimpl
 def alignrl_algorithms() -> list[type[alignrl.Algorithm]]:
-    from alignrl_text.stages.language import DPO, SFT
-    from alignrl_text.stages.reward_model import RewardModel
+    from alignrl_text.supervised.dpo import DPO
+    from alignrl_text.supervised.reward_model import RewardModel
+    from alignrl_text.supervised.sft import SFT
 
     return [SFT, RewardModel, DPO]
 

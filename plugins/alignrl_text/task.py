@@ -19,16 +19,16 @@ import alignrl
 from alignrl import Batch, Component, Metrics, Need, Rollout, Scores, Setup, State, Task, UserError
 from alignrl_text.chat import ChatTemplate, Renderer, plain_text
 from alignrl_text.data import Row, mapped, read_rows
-from alignrl_text.judging import Completion, judge, titles, weighted_sums
+from alignrl_text.data.splits import NO_HASHES, load_trained, save_trained, split_rows
 from alignrl_text.options import TextOptions
 from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream
-from alignrl_text.rewards import PythonReward
+from alignrl_text.rewards.evaluation import Completion, judge, titles, weighted_sums
+from alignrl_text.rewards.function import PythonReward
 from alignrl_text.sequences import Ids, Sequences, padded
-from alignrl_text.splits import NO_HASHES, load_trained, save_trained, split_rows
 
 if TYPE_CHECKING:
-    from alignrl_text.models import Models
-    from alignrl_text.policy import TextPolicy
+    from alignrl_text.model.policy import Models
+    from alignrl_text.sampling.exported import TextPolicy
 
 T = TypeVar("T")
 LOGGED_SAMPLES = 4
@@ -93,8 +93,8 @@ class TextTask(TextOptions, Task):
 
     def setup(self, run: Setup) -> None:
         """Read the data and the tokenizer. An algorithm that collects no rollouts calls `load_models` itself."""
-        from alignrl_text.memory import check_memory
-        from alignrl_text.pretrained import context_length, load_config, load_tokenizer
+        from alignrl_text.model.loading import context_length, load_config, load_tokenizer
+        from alignrl_text.model.memory import check_memory
 
         self.run = run
         alignrl.use_huge_pages()
@@ -175,7 +175,7 @@ class TextTask(TextOptions, Task):
 
     def load_models(self, prompt_tokens: int, new_tokens: int, taught: Iterable[Ids] = ()) -> "Models":
         """Load the policy, for prompts and completions of up to these many tokens. It must learn to write `taught`."""
-        from alignrl_text.models import Models
+        from alignrl_text.model.policy import Models
 
         if self.config.is_encoder_decoder:  # transformers would load the decoder of some, and drop their encoder
             raise UserError("task.model is not a causal language model: it has an encoder and a decoder.")
@@ -192,7 +192,7 @@ class TextTask(TextOptions, Task):
 
         `mine` is where the rows lie among those of all the processes.
         """
-        from alignrl_text.sampler import sample_with_logprobs
+        from alignrl_text.sampling.sampler import sample_with_logprobs
 
         models, prompts = self.models, self.renderer.encode(rows)
         sampled, logprobs = sample_with_logprobs(
@@ -321,7 +321,7 @@ class TextTask(TextOptions, Task):
 
     @classmethod
     def load_policy(cls, folder: Path) -> "TextPolicy":
-        from alignrl_text.policy import TextPolicy
+        from alignrl_text.sampling.exported import TextPolicy
 
         options = cls.earlier_values() | {"chat_template_kwargs": {}} | alignrl.Run(folder.parent).config["task"]
         names = ("chat", "chat_template_kwargs", "keep_markers", "trust_remote_code")

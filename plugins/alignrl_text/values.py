@@ -11,7 +11,7 @@ from alignrl_text.sequences import Sequences
 from alignrl_text.task import TextTask
 
 if TYPE_CHECKING:
-    from alignrl_text.network import Network
+    from alignrl_text.model.network import Network
 
 PROMPT_WEIGHT = 0.5
 """The weight of the state that ends the prompt, beside the mean of the completion's states so far."""

@@ -2,7 +2,8 @@ import pytest
 
 import alignrl
 from alignrl_dqn import algorithm as dqn
-from alignrl_policy_gradient import PPOClip, trpo
+from alignrl_policy_gradient import PPOClip
+from alignrl_policy_gradient.objectives import trpo
 
 pytestmark = pytest.mark.slow
 

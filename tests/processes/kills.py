@@ -19,7 +19,7 @@ from tests.runs import assert_same_run
 from tests.text import tiny
 
 # Children fork from a server that has already imported the libraries, so a life takes a fraction of a second.
-PRELOADED = ["tests.text.tiny", "alignrl_text.models", "alignrl_dqn.plugin", "alignrl.api"]
+PRELOADED = ["tests.text.tiny", "alignrl_text.model.policy", "alignrl_dqn.plugin", "alignrl.training.api"]
 SIGNALS = [signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGINT]
 
 

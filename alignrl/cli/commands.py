@@ -1,0 +1,149 @@
+"""The built-in commands. Each imports what it needs, so `--help` does not load torch."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from alignrl.config.registry import Registry
+from alignrl.system.terminal import console, printable
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Options to change, as in seed=1.", show_default=False),
+]
+
+
+Plugins = Annotated[list[Path] | None, typer.Option("--plugin", metavar="FILE.py", help="Load a plugin file.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
+
+
+def keywords(overrides: list[str] | None, plugins: list[Path] | None) -> dict[str, Any]:
+    """A command's overrides and plugin files as keyword arguments for the Python API."""
+    from alignrl.config.raw import parse_overrides
+
+    tables = parse_overrides(overrides or [])
+    listed = tables.get("plugins", [])
+    return tables | {"plugins": [*(listed if isinstance(listed, list) else [listed]), *(plugins or [])]}
+
+
+def train(
+    source: Annotated[str, typer.Argument(metavar="RECIPE|FILE.toml", help="See `alignrl list recipes`.")],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder; else a new one in runs/.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Train from a recipe or a config file."""
+    from alignrl.training import api
+
+    options = keywords(overrides, plugin)
+    api.train(source, out=str(options.pop("out")) if "out" in options else out, **options)
+
+
+def resume(folder: RunFolder, overrides: Overrides = None, plugin: Plugins = None) -> None:
+    """Continue a run from its newest checkpoint. iterations=N is the new total."""
+    from alignrl.training import api
+
+    api.resume(folder, **keywords(overrides, plugin))
+
+
+def eval_(
+    folder: RunFolder,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Compare a run's model with its starting policy. reward.name=... judges both by a second reward."""
+    from alignrl.evaluation.evaluate import evaluate
+
+    options = keywords(overrides, plugin)
+    result = evaluate(folder, quiet=options.pop("quiet", as_json), **options)
+    if as_json and os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result, indent=2))
+
+
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' folders.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write a run's report.html again, or overlay several runs in ./report.html."""
+    from alignrl.report import write_report
+
+    print(printable(f"Wrote {write_report(*folders, out=out, plugins=plugin or [])}"))
+
+
+def list_(
+    what: Annotated[str | None, typer.Argument(metavar="KIND|NAME", show_default=False)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Show the recipes and components, with their options and the packages they come from."""
+    from alignrl.cli import listing
+
+    registry = Registry(plugin or [])
+    items = listing.select(registry, what)
+    print(json.dumps(items, indent=2) if as_json else printable(listing.as_text(items, detailed=what is not None)))
+    for problem in [*registry.problems, *(clash for kind in listing.LISTED for clash in registry.clashes(kind))]:
+        console(stderr=True).print(printable(problem))
+
+
+def new(
+    kind: Annotated[
+        str, typer.Argument(metavar="KIND", help="objective, advantage, value, reward, algorithm or task.")
+    ],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The component's name, and the new folder's.")],
+) -> None:
+    """Write an installable plugin into ./NAME, with a working component and its test."""
+    from alignrl.cli.scaffold import write_plugin
+
+    print(write_plugin(kind, name, Path(name)))
+
+
+def check(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A value, advantage, objective or algorithm.")],
+    options: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Its options.")] = None,
+    kind: Annotated[str | None, typer.Option("--kind", metavar="KIND", help="Which, if several have the name.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Examine a component: its laws, its bias against exact answers, and whether it learns."""
+    from alignrl.config.raw import parse_overrides
+    from alignrl.evaluation.check import print_examination, subjects
+
+    if not print_examination(subjects(name, plugin or [], parse_overrides(options or []), kind)):
+        raise typer.Exit(1)
+
+
+def sanity(
+    only: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Run only the checks with this in their name.")
+    ] = None,
+) -> None:
+    """Check the installed methods against known answers."""
+    from alignrl.evaluation.sanity import sanity
+
+    outcomes = []
+    for row in sanity(only):
+        outcomes.append(row.passed)
+        verdict = "pass" if row.passed else "FAIL"
+        print(
+            printable(f"{verdict}  {row.title}\n      expected {row.expected}\n      obtained {row.obtained}"),
+            flush=True,
+        )
+    print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed")
+    if not all(outcomes):
+        raise typer.Exit(1)
+
+
+COMMANDS: dict[str, Any] = {
+    "train": train,
+    "resume": resume,
+    "eval": eval_,
+    "report": report,
+    "list": list_,
+    "new": new,
+    "check": check,
+    "sanity": sanity,
+}

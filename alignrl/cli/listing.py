@@ -1,0 +1,92 @@
+"""Describing what the plugins provide, from the components' own fields."""
+
+import inspect
+import json
+import textwrap
+import types
+import typing
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from alignrl.config.raw import writable
+from alignrl.config.registry import Entry, Registry
+from alignrl.interfaces.kinds import KINDS
+from alignrl.interfaces.options import Options
+from alignrl.system.errors import UserError, suggest
+
+LISTED = ("recipe", *KINDS, "command")
+_BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+def _type_name(annotation: Any, constraints: typing.Iterable[Any] = ()) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _type_name(arguments[0], arguments[1:])
+    if origin is typing.Literal:
+        return " or ".join(json.dumps(choice) for choice in arguments)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(_type_name(argument) for argument in arguments)
+    rules = [rule for item in constraints for rule in (item.metadata if isinstance(item, FieldInfo) else [item])]
+    bounds = [f"{sign} {getattr(rule, key)}" for rule in rules for key, sign in _BOUNDS.items() if hasattr(rule, key)]
+    name = getattr(origin or annotation, "__name__", str(annotation))
+    return f"{({'NoneType': 'none', 'Any': 'str', 'dict': 'table'}).get(name, name)} {', '.join(bounds)}".strip()
+
+
+def describe_options(cls: type[Options]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "type": _type_name(field.annotation, field.metadata),
+            "required": field.is_required(),
+            "default": None if field.is_required() else writable(field.get_default(call_default_factory=True)),
+            "about": " ".join((field.description or "").split()),
+        }
+        for name, field in cls.model_fields.items()
+    ]
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    if entry.kind == "recipe":
+        first = entry.item.read_text(encoding="utf-8").partition("\n")[0]
+        about = first.lstrip("# ") if first.startswith("#") else ""
+    else:
+        about = inspect.cleandoc(entry.item.__doc__ or "")
+    described = {"kind": entry.kind, "name": entry.name, "package": entry.plugin, "about": about}
+    if entry.kind in KINDS:
+        return described | {"needs": sorted(entry.item.needs), "options": describe_options(entry.item)}
+    return described | ({"path": str(entry.item)} if entry.kind == "recipe" else {})
+
+
+def select(registry: Registry, wanted: str | None) -> list[dict[str, Any]]:
+    """Everything, everything of a kind, or everything with a name."""
+    entries = [entry for kind in LISTED for entry in registry.entries(kind)]
+    found = [entry for entry in entries if wanted in (None, entry.kind, f"{entry.kind}s", entry.name)]
+    if wanted is not None and not found and wanted.removesuffix("s") not in LISTED:
+        hint = suggest(wanted, {*LISTED, *(entry.name for entry in entries)})
+        raise UserError("\n".join([f"Nothing is called '{wanted}'. {hint}", *registry.problems]))
+    return [describe(entry) for entry in found]
+
+
+def as_text(items: list[dict[str, Any]], *, detailed: bool) -> str:
+    lines: list[str] = []
+    for index, item in enumerate(items):
+        if detailed:
+            lines += [f"{item['kind']} {item['name']}, from {item['package']}"]
+            lines += [f"  {line}".rstrip() for line in item["about"].splitlines()]
+            lines += [f"  File: {item['path']}"] if "path" in item else []
+            lines += [f"  Needs: {'; '.join(item['needs'])}"] if item.get("needs") else []
+            for option in item.get("options", []):
+                value = " (required)" if option["required"] else f" = {json.dumps(option['default'])}"
+                lines += [f"    {option['name']}{value}  [{option['type']}]  {option['about']}"]
+            lines += [""]
+            continue
+        if index == 0 or items[index - 1]["kind"] != item["kind"]:
+            lines += [f"{item['kind']}s"]
+        summary = item["about"].partition("\n")[0]
+        lines += [f"  {item['name']:<22} {summary}  [{item['package']}]"]
+        if names := " ".join(option["name"] for option in item.get("options", [])):
+            lines += textwrap.wrap(f"options: {names}", 120, initial_indent=" " * 25, subsequent_indent=" " * 34)
+    return "\n".join(
+        lines if detailed else [*lines, "", "For what the options mean: alignrl list KIND, or alignrl list NAME"]
+    ).rstrip()

@@ -1,0 +1,63 @@
+"""`alignrl new`: writing a plugin package from the templates beside this file."""
+
+import re
+from pathlib import Path
+from string import Template
+
+from alignrl.config.registry import DISTRIBUTION, Registry
+from alignrl.interfaces.kinds import KINDS
+from alignrl.system.errors import UserError, suggest
+
+TEMPLATES = Path(__file__).parent / "templates"
+NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
+MAX_NAME = 60
+
+
+def write_plugin(kind: str, name: str, folder: Path) -> str:
+    """Write the package into a new folder, and return what to do next."""
+    _refuse_bad_input(kind, name)
+    words = [*re.split("[-_]", name), kind]
+    module = "_".join(words).lower()
+    fields = {
+        "kind": kind,
+        "name": name,
+        "module": module,
+        "Class": "".join(word[0].upper() + word[1:] for word in words),
+        "package": "-".join(["alignrl", *words]).lower(),
+        "distribution": DISTRIBUTION,
+    }
+    own_test = (TEMPLATES / f"test_{kind}.py.tmpl").exists()
+    files = {
+        "pyproject.toml": "pyproject.toml",
+        "README.md": "README.md",
+        f"{module}.py": f"{kind}.py",
+        f"test_{module}.py": f"test_{kind}.py" if own_test else "test_checked.py",
+    }
+    commands = [f"pip install -e ./{name}", f"pytest {name}", *([] if own_test else [f"alignrl check {name}"])]
+    if kind == "task":
+        files[f"{name}.toml"] = "task.toml"
+    commands.append(f"alignrl train {name}/{name}.toml" if kind == "task" else f"alignrl train toy {kind}.name={name}")
+    fields["commands"] = "\n".join(commands)
+    try:
+        folder.mkdir()
+        for file, template in files.items():
+            text = Template((TEMPLATES / f"{template}.tmpl").read_text(encoding="utf-8")).substitute(fields)
+            (folder / file).write_text(text, encoding="utf-8")
+    except FileExistsError:
+        raise UserError(f"{folder} already exists. Choose another name, or move it.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error.strerror}.") from None
+    return "\n  ".join([f"The {kind} is in {folder / module}.py. Next:", *commands])
+
+
+def _refuse_bad_input(kind: str, name: str) -> None:
+    if kind not in KINDS:
+        raise UserError(f"There is no kind '{kind}'. {suggest(kind, KINDS)}")
+    if not NAME.fullmatch(name) or len(name) > MAX_NAME:
+        raise UserError(
+            f"{name!r:.80} cannot be a name. Use up to {MAX_NAME} letters, digits and hyphens, starting with a letter, "
+            f"as in my-{kind}."
+        )
+    for entry in Registry().entries(kind):
+        if entry.name == name:
+            raise UserError(f"The {kind} '{name}' already comes from {entry.plugin}. Choose another name.")

@@ -1,0 +1,1 @@
+"""From recipes, files and overrides to validated components."""

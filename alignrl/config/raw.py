@@ -1,0 +1,247 @@
+"""A config before validation: nested dicts from TOML files, the command line and Python."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from alignrl.config.registry import Registry
+from alignrl.config.relocation import new_locations
+from alignrl.interfaces.component import Component
+from alignrl.interfaces.kinds import KINDS
+from alignrl.interfaces.options import NONE, FromFile, Options
+from alignrl.interfaces.state import digest
+from alignrl.system.errors import UserError, suggest
+from alignrl.system.redaction import redacted
+
+Tables = dict[str, Any]
+
+PYTHON_OBJECT = "<python object>"
+"""What a config file holds in place of something that TOML cannot."""
+MAX_WRITTEN_ITEMS = 1000
+MAX_DEPTH = 64
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+FUNCTION_REWARD = "python"
+
+
+def leaves(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The values within tables and lists, each with the key that an override would set it by."""
+    if depth > MAX_DEPTH:  # so that all that reads a config later stays within Python's own limit
+        raise UserError(f"The option {key:.40} {TOO_DEEP}.")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from leaves(item, f"{key}.{name}".lstrip("."), depth + 1)
+    elif isinstance(value, list):
+        yield from ((key, leaf) for item in value for _, leaf in leaves(item, key, depth + 1))
+    else:
+        yield key, value
+
+
+def is_saved_run(path: Path) -> bool:
+    return path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
+
+
+def read_file(path: Path) -> Tables:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise UserError(f"Cannot read the config {path}: it {TOO_DEEP}.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the config {path}: {error}") from None
+    folder, texts = path.resolve().parent, [leaf for _, leaf in leaves(tables) if isinstance(leaf, str)]
+    moved = new_locations(folder, texts) if is_saved_run(path) else {}
+
+    def remember_folder(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: item if is_rows(key, item) else remember_folder(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [remember_folder(item) for item in value]
+        if isinstance(value, str):
+            value = FromFile(moved.get(value, value))
+            value.folder = folder
+        return value
+
+    return normalise(remember_folder(tables))
+
+
+def read_source(source: str | Path | Mapping[str, Any] | None, registry: Registry) -> Tables:
+    """The tables of a recipe, a TOML file or a mapping."""
+    if source is None or isinstance(source, Mapping):
+        return normalise(source or {})
+    if isinstance(source, Path) or source.endswith(".toml") or os.sep in source:
+        return read_file(Path(source))
+    return read_file(registry.find("recipe", source))
+
+
+def parse_overrides(overrides: Iterable[str]) -> Tables:
+    """`key=value` arguments as tables. A value is read as TOML where it can be, and is otherwise text."""
+    tables: Tables = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"'{override}' should have the form key=value, as in algorithm.learning_rate=1e-5.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except RecursionError:
+            raise UserError(f"The option {key:.40} {TOO_DEEP}.") from None
+        except ValueError:
+            value = {"True": True, "False": False}.get(text, text)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        list(leaves(value))  # checks the depth
+        tables = _deep_merge(tables, normalise(value))
+    return tables
+
+
+def normalise(given: Mapping[str, Any]) -> Tables:
+    """Turn every way to give a component into a dict. An object's class goes under `name`."""
+
+    def table(kind: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if kind == "reward" and isinstance(value, str) and ":" in value:
+            return {"name": FUNCTION_REWARD, "function": value}
+        if isinstance(value, str) or (isinstance(value, type) and issubclass(value, KINDS[kind])):
+            return {"name": value}
+        if isinstance(value, KINDS[kind]):
+            fields = type(value).model_fields
+            changed = {
+                k: v for k, v in value.options().items() if k in value.model_fields_set or v != fields[k].default
+            }
+            return {"name": type(value)} | changed
+        if kind == "reward" and isinstance(value, list | tuple):
+            return [table(kind, item) for item in value]
+        if kind == "reward" and callable(value) and not isinstance(value, Component):
+            return {"name": FUNCTION_REWARD, "function": value}
+        raise UserError(
+            f"{kind} must be a name, a table of options or an alignrl.{KINDS[kind].__name__}, not {value!r:.80}."
+        )
+
+    return {
+        key: table(key, value) if key in KINDS else value
+        for key, value in given.items()
+        if not (key in KINDS and value is None)
+    }
+
+
+def name_of(table: Mapping[str, Any]) -> str | None:
+    name = table.get("name")
+    return getattr(name, "name", name.__name__) if isinstance(name, type) else name
+
+
+def component_class(kind: str, table: Mapping[str, Any], registry: Registry) -> Any:
+    name = table.get("name")
+    if name is None:
+        known = suggest("", {entry.name for entry in registry.entries(kind)})
+        raise UserError(f"The config needs {kind}.name. {known}")
+    if name == PYTHON_OBJECT:
+        raise missing_object(kind)
+    return name if isinstance(name, type) else registry.find(kind, str(name))
+
+
+def missing_object(key: str) -> UserError:
+    return UserError(
+        f"{key} was a Python object, which a config file cannot hold. Pass it again from Python, "
+        f"as the keyword argument `{key.partition('.')[0]}`."
+    )
+
+
+def _deep_merge(base: Tables, changes: Tables) -> Tables:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _deep_merge(base[key], value) if both_tables else value
+    return merged
+
+
+def renames(base: Tables, changes: Tables) -> bool:
+    return "name" in changes and name_of(base) not in (None, PYTHON_OBJECT, name_of(changes))
+
+
+def merge_table(base: Tables, changes: Tables) -> Tables:
+    """One component's options with some changed. A new name drops the old component's."""
+    return changes if renames(base, changes) else _deep_merge(base, changes)
+
+
+def _merge_rewards(base: Any, changes: Any) -> Any:
+    if isinstance(changes, list):
+        return changes
+    rewards = list(base) if isinstance(base, list) else [base]
+    if changes and all(key.isdigit() for key in changes):
+        for key in sorted(changes, key=int):
+            index = int(key)
+            if index > len(rewards):
+                raise UserError(f"There is no reward.{key}: the config has {len(rewards)}, counted from 0.")
+            current = rewards[index] if index < len(rewards) else {}
+            rewards[index : index + 1] = [merge_table(current, normalise({"reward": changes[key]})["reward"])]
+        return rewards
+    if len(rewards) == 1:
+        return merge_table(rewards[0], changes)
+    if "name" in changes:
+        return changes
+    raise UserError(f"The config has several rewards. Say which, as in reward.0.{next(iter(changes), 'weight')}.")
+
+
+def override(base: Tables, changes: Tables, registry: Registry) -> Tables:
+    """Apply overrides. A new algorithm also resets the parts it chooses, but keeps the options it shares."""
+    merged = dict(base)
+    if renames(base.get("algorithm", {}), changes.get("algorithm", {})):
+        shared = component_class("algorithm", changes["algorithm"], registry).model_fields
+        merged["algorithm"] = {key: value for key, value in base["algorithm"].items() if key in shared}
+        merged = {key: value for key, value in merged.items() if key not in ("value", "advantage", "objective")}
+    for key, value in changes.items():
+        if key == "reward":
+            merged[key] = _merge_rewards(merged.get(key, {}), value)
+        else:
+            merged[key] = merge_table(merged.get(key, {}), value) if key in KINDS else value
+    return merged
+
+
+def _is_plain(value: Any, depth: int = 2) -> bool:
+    """Whether a file would give it back as it is. An option starts two tables deep."""
+    if depth >= MAX_DEPTH:
+        return False
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item, depth + 1) for key, item in value.items())
+    if isinstance(value, list):  # a tuple in a row would come back as a list, which a reward can tell apart
+        return len(value) <= MAX_WRITTEN_ITEMS and all(_is_plain(item, depth + 1) for item in value)
+    return isinstance(value, str | int | float)
+
+
+def is_rows(name: str, value: Any) -> bool:
+    """Whether an option holds the data itself, in place of a file's name."""
+    columns = value.values() if isinstance(value, dict) else [value]
+    return name.rpartition("_")[2] == "data" and all(isinstance(column, list | tuple) for column in columns)
+
+
+def writable(value: Any, name: str = "") -> Any:
+    """An option's value as a config file holds it."""
+    if value is None:
+        return NONE
+    if isinstance(value, Options):
+        return {name: writable(item, name) for name, item in value.options().items()}
+    if isinstance(value, Path):
+        return str(value)
+    if _is_plain(list(value) if isinstance(value, tuple) else value):
+        return value if is_rows(name, value) else redacted(value, name)  # a column may be called `secret`
+    if isinstance(value, dict) and not is_rows(name, value):
+        redacted(value)  # messages must hide its secrets all the same
+    return PYTHON_OBJECT
+
+
+def shown(value: Any, name: str = "") -> Any:
+    """Written tables as a screen or a report may show them: with no secrets, and rows only counted."""
+    if is_rows(name, value):
+        size = f"{len(value):,} {'columns' if isinstance(value, dict) else 'rows'}"
+        return f"<{size}, digest {digest([json.dumps(value, default=str, sort_keys=True)]):.8}>"
+    if isinstance(value, dict):
+        return {key: shown(item, key) for key, item in value.items()}
+    return [shown(item, name) for item in value] if isinstance(value, list) else redacted(value, name)
+
+
+def to_toml(tables: Tables) -> str:
+    return tomli_w.dumps(tables)

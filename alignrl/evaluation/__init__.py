@@ -1,0 +1,1 @@
+"""Measuring a trained model, and checking components against exact answers."""

@@ -1,0 +1,1 @@
+"""What plugins implement and what they are given: components, the batch, options and hooks."""

@@ -1,0 +1,76 @@
+"""What every part of a run has in common."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+
+from alignrl.interfaces.options import Options
+from alignrl.interfaces.state import State
+from alignrl.system.errors import UserError
+
+if TYPE_CHECKING:
+    from alignrl.run.setup import Setup
+
+Metrics = dict[str, Any]
+Diagnostics = Mapping[str, Tensor | float]
+"""Named figures for `metrics.jsonl`. A `[N, T]` tensor is averaged over the real steps."""
+
+
+class Component(Options):
+    """A named part of a run. Its typed fields are its options, and the first line of its docstring describes it."""
+
+    kind: ClassVar[str]
+    name: ClassVar[str]
+    needs: ClassVar[Set[str]] = frozenset()
+    """What it needs from the run's other components; see `Need`."""
+    provides: ClassVar[Set[str]] = frozenset()
+    adjustable: ClassVar[Set[str]] = frozenset()
+    """The options that a resume may change, because what has been learned so far does not depend on them."""
+    unbiased: ClassVar[bool] = False
+    """A claim that `alignrl check` tests: given a perfect critic, its expected gradient is the true policy gradient.
+    For a value: fitted to returns, it reaches the true values."""
+
+    def needed(self) -> Set[str]:
+        """`needs`. Override this where they depend on the options."""
+        return self.needs
+
+    def provided(self) -> Set[str]:
+        """`provides`. Override this where they depend on the options."""
+        return self.provides
+
+    def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
+        """Config for whatever the user left unset, such as `{"algorithm": {"whiten": False}}`.
+
+        The task is asked first, then the algorithm, advantage and objective, and a later answer wins.
+        `chosen` holds the task, the algorithm and the components asked so far, by kind.
+        """
+        return {}
+
+    def verify(self, chosen: Mapping[str, Component]) -> None:
+        """Raise `UserError` if the final options cannot work together. Nothing has been loaded yet."""
+
+    def setup(self, run: Setup) -> None:
+        """Load and build what the run needs."""
+
+    def state(self) -> State:
+        """All that changes during training, for a checkpoint."""
+        return {}
+
+    def load_state(self, state: State) -> None:
+        """Restore `state()`, after `setup`. Its tensors are views of the checkpoint's file, so copy what you keep."""
+
+    def fingerprints(self) -> dict[str, str]:
+        """Digests of the inputs that must not change under a resumed run, by a name that the user will know."""
+        return {}
+
+    def close(self) -> None:
+        """Release what `setup` opened. Called even if `setup` failed or never ran."""
+
+
+def refuse_if_abstract(cls: type[Component]) -> None:
+    if inspect.isabstract(cls):
+        raise UserError(f"{cls.__name__} must define {', '.join(sorted(cls.__abstractmethods__))}.")

@@ -1,0 +1,15 @@
+"""The kinds of component."""
+
+from __future__ import annotations
+
+from alignrl.interfaces.advantage import Advantage
+from alignrl.interfaces.algorithm import Algorithm
+from alignrl.interfaces.component import Component
+from alignrl.interfaces.objective import Objective
+from alignrl.interfaces.reward import Reward
+from alignrl.interfaces.task import Task
+from alignrl.interfaces.value import Value
+
+KINDS: dict[str, type[Component]] = {
+    base.kind: base for base in list[type[Component]]([Task, Reward, Algorithm, Advantage, Objective, Value])
+}

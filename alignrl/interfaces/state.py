@@ -1,0 +1,85 @@
+"""The state that components hand to a checkpoint."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from alignrl.system.errors import UserError
+
+State = dict[str, Any]
+"""Nested dicts and lists of tensors, numpy arrays and JSON values. Tuples come back as lists, tensors on the CPU."""
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # The module is slow to import, and no tensor can be sharded until something has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The full value of a tensor. If it is sharded, every process must call this."""
+    sharded: Any = tensor.detach()
+    return sharded.full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+def placed_like(value: Tensor, target: Tensor) -> Tensor:
+    """A full tensor on the target's device, and sharded as the target is."""
+    value = value.to(target.device)
+    if not is_sharded(target):
+        return value
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    assert isinstance(target, DTensor)
+    return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+
+
+def _changing_tensors(module: nn.Module) -> dict[str, Tensor]:
+    persistent = module.state_dict().keys()
+    buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad} | buffers
+
+
+def module_state(module: nn.Module) -> State:
+    """A module's trained parameters and its buffers. Frozen weights are left out, and tied ones appear once."""
+    return {name: tensor.detach() for name, tensor in _changing_tensors(module).items()}
+
+
+@torch.no_grad()
+def load_module_state(module: nn.Module, state: State) -> None:
+    """Copy all of the state into the module, frozen weights too. It must hold at least what `module_state` gives."""
+    targets = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    problems = [f"it lacks {name}" for name in _changing_tensors(module) if name not in state]
+    for name, value in state.items():
+        if name not in targets:
+            problems.append(f"the module has no {name}")
+        elif value.shape != targets[name].shape:
+            problems.append(f"its {name} has the shape {list(value.shape)}, not {list(targets[name].shape)}")
+    if problems:
+        raise UserError(f"The state does not fit this {type(module).__name__}: {'; '.join(problems[:3])}.")
+    for name, value in state.items():
+        targets[name].copy_(placed_like(value, targets[name]))
+
+
+def size_in_bytes(state: Any) -> int:
+    """Of the tensors and arrays in a state. A sharded tensor counts in full."""
+    if isinstance(state, dict | list | tuple):
+        return sum(map(size_in_bytes, state.values() if isinstance(state, dict) else state))
+    if isinstance(state, Tensor):
+        return state.numel() * state.element_size()
+    return getattr(state, "nbytes", 0)
+
+
+def digest(parts: Iterable[Tensor | bytes | str]) -> str:
+    """A fingerprint of some data, to notice a change. It is no defence against forgery."""
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, Tensor):
+            hasher.update(whole(part).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        else:
+            hasher.update(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
+        hasher.update(b"\0")
+    return hasher.hexdigest()

@@ -1,0 +1,112 @@
+"""The interface of a task: what acts, and where."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor, nn
+
+from alignrl.interfaces.batch import Batch, Scores
+from alignrl.interfaces.component import Component, Metrics
+from alignrl.interfaces.state import size_in_bytes
+
+if TYPE_CHECKING:
+    from alignrl.run.run import Run
+
+
+@dataclass
+class Rollout:
+    """What a task collected on this process."""
+
+    batch: Batch
+    metrics: Metrics = field(default_factory=dict)
+    """Figures over all processes. `reward` and `length` here replace the means over the batch's rows."""
+    samples: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Lines for `samples.jsonl`, by row of the batch."""
+    warnings: list[str] = field(default_factory=list)
+    """What the task has to tell the user of this batch. The loop says each once, after its own warnings."""
+
+
+class Task(Component):
+    """What acts, and where? Owns the policy, collects trajectories and scores them again with gradients.
+
+    `setup` finds what the run asks for in `run.needs`, and builds no more than that.
+    """
+
+    kind = "task"
+    algorithm: ClassVar[str | None] = None
+    """The algorithm of a config that names none."""
+    independent_steps: ClassVar[bool] = False
+    """True if `observations` is `[N, T, ...]` and a step can be scored without the rest of its row."""
+    parallel: ClassVar[bool] = False
+    """True if it shares its work among several processes."""
+    threads: ClassVar[int | None] = None
+    """How many threads torch should use. Small networks are fastest on one."""
+
+    @abstractmethod
+    def parameters(self) -> list[nn.Parameter]:
+        """The policy's trained parameters."""
+
+    @abstractmethod
+    def collect(self, iteration: int, batch_size: int, group_size: int) -> Rollout:
+        """This process's share of a batch from the current policy. A group stays on one process."""
+
+    @abstractmethod
+    def score(self, batch: Batch, needs: Set[str]) -> Scores:
+        """The current policy's view of the batch's actions, with gradients unless they are switched off."""
+
+    @abstractmethod
+    def evaluate(self) -> Metrics:
+        """The current policy's figures for `summary.json`, `reward` among them. Training must not feel the call."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes."""
+
+    @classmethod
+    @abstractmethod
+    def load_policy(cls, folder: Path) -> Any:
+        """The policy that `export` wrote, ready to use."""
+
+    @abstractmethod
+    def adopt(self, folder: Path) -> None:
+        """Make the policy that `export` wrote the current one, so that `evaluate` measures it."""
+
+    def export_size(self) -> int:
+        """About how many bytes `export` writes. The run keeps that much of the disk for it."""
+        return size_in_bytes(self.state())
+
+    def evaluating(self, run: Run) -> None:
+        """Called before `setup` when a stored run is evaluated, so that the task can learn what it was trained on."""
+
+    def micro_batches(self, batch: Batch) -> list[Tensor] | None:
+        """Row indices of parts that each fit in memory, or None to score the batch at once."""
+        return None
+
+    def reference_logprobs(self, batch: Batch) -> Tensor:
+        """`[N, T]` under the frozen starting policy. For tasks that provide `Need.REFERENCE`."""
+        raise NotImplementedError
+
+    def divergence(self, batch: Batch) -> Callable[[], Tensor]:
+        """Remember the policy as it is, and return a function that gives KL(that policy ‖ the current one).
+
+        The result is `[N, T]` and twice differentiable. For tasks that provide `Need.TRUST_REGION`.
+        """
+        raise NotImplementedError
+
+    def features(self, batch: Batch, kind: str) -> Any:
+        """A value's input for the batch's states. `Need.HIDDEN` comes from `score` instead."""
+        return batch.observations
+
+    def feature_size(self, kind: str) -> int:
+        """The width of such a feature; for `Need.STATE_IDS`, the number of states."""
+        raise NotImplementedError
+
+    @property
+    def horizon(self) -> int | None:
+        """The most steps that an episode can have, where the task knows it."""
+        return None

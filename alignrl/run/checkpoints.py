@@ -1,0 +1,139 @@
+"""Checkpoints: a folder each, of safetensors and JSON, so that loading one unpickles nothing."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from alignrl.interfaces.state import State, digest, whole
+from alignrl.system.errors import RunError, UserError
+from alignrl.system.files import replacing_folder
+
+FORMAT_VERSION = 2
+
+
+class Checkpoints:
+    """The numbered folders under a run's `checkpoints/`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _newest_first(self) -> list[Path]:
+        found = [path for path in self.folder.glob("*") if path.name.isdigit()]
+        return sorted(found, key=lambda path: int(path.name), reverse=True)
+
+    def sizes(self) -> dict[Path, int]:
+        """Each checkpoint's bytes, the newest first."""
+        return {path: sum(file.stat().st_size for file in path.glob("*")) for path in self._newest_first()}
+
+    def make_room(self, needed: int) -> bool:
+        """Whether these many bytes are free, after deleting old checkpoints if that helps. The newest stays."""
+        lacking, spare = needed - shutil.disk_usage(self.folder).free, [*self.sizes().items()][1:]
+        if lacking > sum(size for _, size in spare):
+            return False
+        while lacking > 0:
+            path, size = spare.pop()
+            _delete(path)
+            lacking -= size
+        return True
+
+    def save(self, iteration: int, state: State, *, keep: int, write: bool = True) -> None:
+        """Every process calls this, since sharded tensors are gathered; the one with `write` writes."""
+        tensors: dict[str, Tensor] = {}
+        tree = _encode(state, tensors)
+        if not write:
+            return
+        try:
+            with replacing_folder(self.folder / f"{iteration:06d}") as folder:
+                save_file(_unaliased(tensors), folder / "tensors.safetensors")
+                record = {"format_version": FORMAT_VERSION, "checksum": _checksum(folder, tree), "state": tree}
+                (folder / "state.json").write_text(json.dumps(record))
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"Cannot write a checkpoint in {self.folder}: {error}. Earlier ones are intact.") from error
+        # Any later one was passed over as damaged, and must not push a good one out.
+        earlier = [path for path in self._newest_first() if int(path.name) <= iteration]
+        for path in set(self._newest_first()) - set(earlier[:keep]):
+            _delete(path)
+
+    def load(self, say: Callable[[str], None]) -> State | None:
+        """The newest state that is intact, if there is one."""
+        for folder in self._newest_first():
+            try:
+                record = json.loads((folder / "state.json").read_text())
+                check_version(record, folder)
+                if record["checksum"] != _checksum(folder, record["state"]):
+                    raise ValueError("its checksum does not match")
+            except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+                say(f"Passing over the damaged checkpoint {folder}: {error}")
+                continue
+            state: State = _decode(record["state"], load_file(folder / "tensors.safetensors"))
+            return state
+        return None
+
+
+def check_version(record: dict[str, Any], path: Path) -> None:
+    if record["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {record['format_version']}, and this alignrl reads up to "
+            f"{FORMAT_VERSION}. Upgrade alignrl."
+        )
+
+
+def _delete(checkpoint: Path) -> None:
+    """Windows refuses while any program has a file open or mapped. The next save then tries again."""
+    shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def _checksum(folder: Path, tree: Any) -> str:
+    hasher: Any = xxhash.xxh3_128
+    with (folder / "tensors.safetensors").open("rb") as file:
+        return digest([hashlib.file_digest(file, hasher).digest(), json.dumps(tree)])
+
+
+def _unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, so copy each one after the first."""
+    seen, result = set(), {}
+    for key, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        result[key] = tensor.clone() if storage in seen else tensor
+        seen.add(storage)
+    return result
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """JSON in which every object is a tag: `dict` (as pairs, to keep the keys' types), `tensor` or `array`."""
+    if isinstance(value, Tensor | np.ndarray):
+        tensor = whole(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        key = str(len(tensors))
+        tensors[key] = tensor.cpu().contiguous()
+        return {"tensor" if isinstance(value, Tensor) else "array": key}
+    if isinstance(value, dict):
+        return {"dict": [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return [_encode(item, tensors) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"A component's state() holds a {type(value).__name__}. Use tensors, arrays and JSON values.")
+
+
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    [(tag, content)] = value.items()
+    if tag == "dict":
+        return {tuple(key) if isinstance(key, list) else key: _decode(item, tensors) for key, item in content}
+    # A tensor is a private view of the file, so that weights are never in memory twice. Arrays are often kept.
+    return tensors[content] if tag == "tensor" else tensors[content].numpy().copy()

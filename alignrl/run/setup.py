@@ -1,0 +1,106 @@
+"""What a component is given when a run starts."""
+
+import gc
+import random
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+import xxhash
+
+from alignrl.config.resolve import Config
+from alignrl.interfaces.advantage import Advantage
+from alignrl.interfaces.algorithm import Algorithm
+from alignrl.interfaces.objective import Objective
+from alignrl.interfaces.reward import Reward
+from alignrl.interfaces.task import Task
+from alignrl.interfaces.value import Value
+from alignrl.system.allocator import release_memory
+from alignrl.system.errors import UserError
+from alignrl.system.hardware import pick_device, pick_dtype
+from alignrl.system.modes import default_modes
+from alignrl.system.processes import Processes
+
+
+class Setup:
+    """A run's settings, hardware and components."""
+
+    task: Task
+    algorithm: Algorithm
+    rewards: Sequence[Reward]
+    value: Value | None
+    advantage: Advantage | None
+    objective: Objective | None
+    needs: Set[str]
+    """All that the components declared."""
+
+    def __init__(self, config: Config, say: Callable[[str], None] = lambda text: None) -> None:
+        self.config, self.settings, self.needs = config, config.settings, config.needs
+        self.task, self.algorithm, self.rewards = config.task, config.algorithm, config.rewards
+        self.value, self.advantage, self.objective = config.value, config.advantage, config.objective
+        self.device = pick_device(self.settings.device)
+        self.dtype = pick_dtype(self.settings.precision, self.device)
+        self.processes = Processes.join(self.device)
+        self.sharded = self.settings.shard and self.processes.count > 1
+        self._say, self._said = say, set[str]()
+        for component in (self.task, self.algorithm):
+            if self.processes.count > 1 and not component.parallel:
+                raise UserError(
+                    f"The {component.kind} '{component.name}' runs in one process. Start it without torchrun."
+                )
+
+    def say(self, text: str, *, once: str | None = None) -> None:
+        """Tell the user something. Of the messages with one `once` key, only the first is shown."""
+        if once not in self._said:
+            self._say(text)
+        if once is not None:
+            self._said.add(once)
+
+    def rng(self, *purpose: str | int) -> np.random.Generator:
+        """A generator fixed by the seed and the purpose, such as `("shuffle", epoch)`, and equal on all processes."""
+        return np.random.default_rng(xxhash.xxh3_128_intdigest(repr((self.settings.seed, *map(str, purpose))).encode()))
+
+    def reseed(self, *purpose: str | int) -> None:
+        """Seed the global generators of torch, numpy and Python."""
+        seed = int(self.rng("global", *purpose).integers(2**32))
+        random.seed(seed)
+        np.random.seed(seed)
+        # `torch.manual_seed` seeds every accelerator too, which a run on the CPU leaves to its caller.
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+
+    @contextmanager
+    def started(self) -> Iterator["Setup"]:
+        """Set the components up, and close them on the way out. Rewards are left to the task that reads them."""
+        with ExitStack() as stack:
+            stack.enter_context(default_modes())
+            if self.task.threads is not None:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.task.threads)
+            # Else the caller's next draw, such as a search's next learning rate, would be the same after every run.
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            gpus = range(torch.cuda.device_count() if self.device.type == "cuda" else 0)
+            stack.enter_context(torch.random.fork_rng(gpus))
+            stack.callback(release_memory)
+            for component in self.config.components().values():
+                stack.callback(component.close)
+            self.reseed("setup")
+            with _collector_paused():
+                for part in (self.task, self.value, self.advantage, self.objective, self.algorithm):
+                    if part is not None:
+                        part.setup(self)
+            yield self
+            self.processes.finish()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports and data make millions of lasting objects, which the garbage collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

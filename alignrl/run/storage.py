@@ -1,0 +1,101 @@
+"""A run's model and checkpoints, and the room that they take. Every process makes each call."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+from safetensors import SafetensorError
+
+from alignrl.interfaces.state import State, size_in_bytes
+from alignrl.run.checkpoints import Checkpoints
+from alignrl.run.provenance import PROVENANCE, Inputs
+from alignrl.run.setup import Setup
+from alignrl.system.errors import RunError, UserError
+from alignrl.system.files import partial_folder, read_json, replacing_folder, write_json
+
+MARGIN = 1.05
+"""For what lies beside the tensors, such as a tokenizer and the logs."""
+
+
+class Storage:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self.setup, self.processes, self.folder = setup, setup.processes, folder
+        self.checkpoints, self.model = Checkpoints(folder / "checkpoints"), folder / "model"
+        self._kept_for_model = 0
+
+    def check_room(self) -> None:
+        """Refuse a run whose result would not fit, and say so if its checkpoints may not."""
+        checkpoint = 0
+        with suppress(Exception):  # a plugin's `state` may rely on an iteration having run
+            self._kept_for_model = int(MARGIN * self.setup.algorithm.export_size())
+            checkpoint = int(MARGIN * size_in_bytes(self._component_states()))
+        with self.processes.together():
+            if self.processes.is_main:
+                self._compare_with_disk(self._kept_for_model, checkpoint)
+
+    def _compare_with_disk(self, model: int, checkpoint: int) -> None:
+        free, sizes = shutil.disk_usage(self.folder).free, [*self.checkpoints.sizes().values()]
+        disk = f"The disk of {self.folder} has {decimal(free)} free"
+        if free + sum(sizes[1:]) < model:
+            raise UserError(f"{disk}, and the model needs {decimal(model)}. Make room, or choose another folder.")
+        if free + sum(sizes) < model + 2 * checkpoint:
+            self.setup.say(
+                f"{disk}. That is room for the model ({decimal(model)}), but not for two checkpoints beside it "
+                f"({decimal(checkpoint)} each). Those that do not fit are left out, so a resume may lose work."
+            )
+
+    def saved_state(self, inputs: Inputs) -> State | None:
+        """What a resume goes on from, or None if the run is to start again."""
+        with self.processes.together():
+            inputs.check_resume(self.folder)
+            state = self.checkpoints.load(self.setup.say)
+            exported = read_json(self.model / PROVENANCE).get("iterations", 0)
+        if len(set(self.processes.gather(state and state["iteration"]))) > 1:
+            raise UserError(f"The processes see different checkpoints. {self.folder} must be on a shared disk.")
+        # A run that was stopped between its export and its first checkpoint has no other way to finish.
+        was_cut_short = exported and not (self.folder / "summary.json").exists()
+        if state is None and self.model.exists() and not was_cut_short:
+            raise UserError(f"{self.folder} has no usable checkpoint, and starting again would replace its model.")
+        if (done := max(state["iteration"] if state else 0, exported)) > self.setup.settings.iterations:
+            raise UserError(f"iterations is the new total, and this run has already done {done}.")
+        if state is None:
+            self.setup.say("There is no checkpoint to resume from, so the run starts again.")
+        return state
+
+    def save_checkpoint(self, progress: State) -> bool:
+        """Whether there was room for it."""
+        state, iteration = progress | {"components": self._component_states()}, progress["iteration"]
+        needed = int(MARGIN * size_in_bytes(state)) + self._kept_for_model
+        if not self.processes.gather(self.processes.is_main and self.checkpoints.make_room(needed))[0]:
+            self.setup.say(f"The disk has no room for the checkpoint of iteration {iteration}, so it is left out.")
+            return False
+        with self.processes.together():
+            keep = self.setup.settings.keep_checkpoints
+            self.checkpoints.save(iteration, state, keep=keep, write=self.processes.is_main)
+        return True
+
+    def export(self, provenance: dict[str, Any]) -> None:
+        with self.writing():
+            if self.processes.is_main:
+                self.checkpoints.make_room(self._kept_for_model)
+                with replacing_folder(self.model) as partial:
+                    self.setup.algorithm.export(partial)
+                    write_json(partial / PROVENANCE, provenance)
+            else:
+                self.setup.algorithm.export(partial_folder(self.model))
+        self._kept_for_model = 0
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self.processes.together():
+            try:
+                yield
+            except (OSError, SafetensorError) as error:
+                message = f"Cannot write in {self.folder}: {error}. The run resumes once that is fixed."
+                raise RunError(message) from error
+
+    def _component_states(self) -> State:
+        return {key: component.state() for key, component in self.setup.config.components().items()}

@@ -1,0 +1,33 @@
+"""Choosing the device and the precision."""
+
+import os
+
+import torch
+
+from alignrl.system.errors import UserError
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"device '{name}' cannot be used here: {reason}. Try device=auto.") from None
+    return device
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """Whether bf16 products run in hardware. Emulated, they are slower than fp32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and _has_bf16(device)) else torch.float32

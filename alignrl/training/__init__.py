@@ -1,0 +1,1 @@
+"""Driving an algorithm through its iterations."""

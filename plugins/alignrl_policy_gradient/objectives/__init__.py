@@ -1,0 +1,1 @@
+"""Policy objectives, one in each file. Throughout, ρ = π / π_old."""

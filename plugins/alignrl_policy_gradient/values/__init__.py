@@ -1,0 +1,1 @@
+"""Fitting the run's value."""

@@ -1,0 +1,66 @@
+"""Quicker ways to run a model's linear layers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from alignrl import has_onednn, linear
+from alignrl_text.model.network import replaced_forward
+
+
+def linear_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
+    """Subclasses are left out, since they may compute something else."""
+    return [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, nn.Linear | Conv1D) and type(layer) in (nn.Linear, Conv1D)
+    ]
+
+
+def _matrix(layer: nn.Linear | Conv1D) -> Tensor:
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _product(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
+    return linear(inputs, _matrix(layer), layer.bias)
+
+
+def use_quick_products(model: nn.Module, device: torch.device) -> None:
+    """Send the linear layers through `alignrl.linear`, where that is quicker than their own code."""
+    if device.type == "cpu":
+        for layer in linear_layers(model):
+            vars(layer)["forward"] = partial(_product, layer)
+
+
+def fixed_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Callable[[Tensor], Tensor]:
+    """`x @ weight.T + bias` for many small inputs and no gradient. The weight is cast and laid out once."""
+    weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    if weight.device.type != "cpu" or not has_onednn(dtype):
+        return lambda inputs: functional.linear(inputs.to(dtype), weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: product(inputs.to(dtype), packed, bias, "none", [], "")
+
+
+@contextmanager
+def fixed_weights(model: nn.Module, dtype: torch.dtype, rows: int, *, but: nn.Module | None) -> Iterator[None]:
+    """Run the linear layers through `fixed_product` while the weights stand still, as they do in sampling."""
+    with ExitStack() as stack:
+        for layer in linear_layers(model):
+            if layer is not but:
+                stack.enter_context(replaced_forward(layer, fixed_product(_matrix(layer), layer.bias, dtype, rows)))
+        yield
+
+
+def narrow_frozen_weights(model: nn.Module, dtype: torch.dtype, *, but: nn.Module | None = None) -> None:
+    """Store frozen linear layers in the precision that autocast would cast them to on every pass."""
+    spared = set() if but is None else set(but.parameters())
+    for layer in linear_layers(model):
+        for weight in layer.parameters():
+            if not weight.requires_grad and weight not in spared:
+                weight.data = weight.data.to(dtype)

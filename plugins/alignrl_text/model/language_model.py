@@ -1,0 +1,97 @@
+"""The distribution that a language model defines. The sampler, the policy and the reference all use this one."""
+
+import inspect
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from alignrl import Need, Scores
+from alignrl_text.model.fast.linear import fixed_product
+from alignrl_text.model.fast.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
+from alignrl_text.model.network import Network
+from alignrl_text.sequences import Sequences
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""transformers' name for a model's cache, and the older ones that models with code of their own still use."""
+
+
+class LanguageModel(Network):
+    """softmax(logits / temperature) over the tokenizer's ids. The model's generation config has no say."""
+
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, vocabulary: int, temperature: float
+    ) -> None:
+        super().__init__(model, device, dtype)
+        self.vocabulary, self.temperature = min(vocabulary, len(self.head.weight)), temperature
+        takes = inspect.signature(model.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in takes), CACHE_NAMES[0])
+
+    def _output_layer(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.head.weight, self.head.bias
+        # A slice's backward pass copies the whole matrix, so take one only where it drops rows.
+        weight = weight if len(weight) == self.vocabulary else weight[: self.vocabulary]
+        return weight, None if bias is None else bias[: self.vocabulary] / self.temperature
+
+    def own_logits(self, output: Any) -> Tensor:
+        logits: Tensor = output.logits[0, :, : self.vocabulary]
+        return logits.float() / self.temperature
+
+    def micro_batches(self, sequences: Sequences, budget: int) -> list[list[int]]:
+        if not self.shortcuts.linear_head:  # a part's logits then exist all at once, in fp32
+            budget = min(budget, KEPT_BYTES // (4 * self.vocabulary))
+        return super().micro_batches(sequences, budget)
+
+    def score(self, sequences: Sequences, needs: Set[str] = frozenset()) -> Scores:
+        """`[N, T]` log-probs of the completions, with the entropy and the hidden states if they are needed."""
+        logprobs, entropy, hidden = self(self._score, sequences, Need.ENTROPY in needs)
+        return Scores(
+            sequences.spread(logprobs),
+            None if entropy is None else sequences.spread(entropy),
+            sequences.spread(hidden) if Need.HIDDEN in needs else None,
+        )
+
+    def _score(self, sequences: Sequences, entropy: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+        layout, targets = self.lay_out(sequences), sequences.targets(self.device)
+        if self.shortcuts.linear_head:
+            with self._sparse_tied_lookup():
+                hidden, _ = self.run(layout.inputs, layout.predicting, logits=False)
+            scaled = hidden / self.temperature
+            return *token_logprobs(scaled, *self._output_layer(), targets, self.dtype, entropy=entropy), hidden
+        hidden, output = self.run(layout.inputs, layout.predicting, logits=True)
+        logprobs = self.own_logits(output).log_softmax(-1)
+        return logprobs.gather(1, targets[:, None])[:, 0], entropy_of(logprobs) if entropy else None, hidden
+
+    @contextmanager
+    def _sparse_tied_lookup(self) -> Iterator[None]:
+        """Add the tied embeddings' few rows of gradient into the output layer's, with no second whole matrix."""
+        embeddings = self.model.get_input_embeddings()
+        was_sparse = getattr(embeddings, "sparse", False)
+        embeddings.sparse = was_sparse or getattr(embeddings, "weight", None) is self.head.weight
+        try:
+            yield
+        finally:
+            embeddings.sparse = was_sparse
+
+    def distributions(self, sequences: Sequences) -> Tensor:
+        """`[K, vocabulary]` log-probs at every completion token, twice differentiable as no fused kernel is."""
+        layout = self.lay_out(sequences)
+        with sdpa_kernel(SDPBackend.MATH):
+            return self.own_logits(self.run(layout.inputs, layout.predicting, logits=True)[1]).log_softmax(-1)
+
+    def next_token_logits(self, rows: int) -> Callable[..., tuple[Tensor, Any]]:
+        """A function of `run`'s arguments that gives logits and the cache. It holds until the weights change."""
+        product = None
+        if self.shortcuts.linear_head:
+            weight, bias = self._output_layer()
+            product = fixed_product(OutputMatrix(weight, self.dtype).whole(), bias, self.dtype, rows)
+
+        def logits(inputs: dict[str, Any], positions: Tensor | None = None) -> tuple[Tensor, Any]:
+            hidden, output = self.run(inputs, positions, logits=product is None)
+            found = self.own_logits(output) if product is None else product(hidden / self.temperature)
+            return found, next((part for name, part in output.items() if name in CACHE_NAMES), None)
+
+        return logits

@@ -1,0 +1,195 @@
+"""Loading models and tokenizers from the hub, a folder or Python, with errors that name the option at fault."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from transformers.utils import CONFIG_NAME, logging
+from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from alignrl import UserError
+from alignrl_text.model.lora import is_adapted, merged, with_saved_adapter
+
+# Tokenizers with no limit of their own report a huge one.
+MAX_REAL_CONTEXT = 10**9
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Silence transformers' load reports and progress bars. What matters in them is raised as an error here."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+@contextmanager
+def _reading(source: Any, key: str) -> Iterator[None]:
+    try:
+        with hushed():
+            yield
+    except Exception as error:
+        raise UserError(f"Cannot load {key} '{source}'. {_cause(error, source, key)}") from error
+
+
+def _cause(error: Exception, source: Any, key: str) -> str:
+    """transformers raises only OSError and ValueError, so its words are what tells the causes apart."""
+    text = str(error).strip()
+    reason = text.partition("\n")[0] or type(error).__name__
+    if "trust_remote_code" in text:
+        return f"It has code of its own. To run that, set {key.partition('.')[0]}.trust_remote_code=true."
+    if "gated repo" in text:
+        page = re.search(r"access to it at (\S+?)\.?$", text, re.MULTILINE)
+        where = page[1] if page else "its page on the hub"
+        return f"It is a gated model. Ask for access at {where}, and then log in with `hf auth login` or set HF_TOKEN."
+    if kind := re.search(r"model type `(.*?)` but Transformers does not recognize", text):
+        return (
+            f"Its model type, '{kind[1]}', is unknown to transformers {transformers.__version__}. "
+            "If the model is newer than that, run: pip install --upgrade transformers"
+        )
+    if os.path.exists(os.path.join(source, "config.toml")):  # noqa: PTH110, PTH118 - Path raises on a very long name
+        return f"That is a run's folder. A finished run's model is in {Path(source, 'model')}."
+    if not os.path.exists(source) and re.search("not a local folder|couldn't connect|Repo id must", text):  # noqa: PTH110
+        return f"It is not a folder here, and the hub did not give it. Check the spelling. {reason}"
+    return reason
+
+
+def name_of(source: Any) -> str:
+    return source if isinstance(source, str) else type(source).__name__
+
+
+def adapter_base(source: Any) -> str | None:
+    """The model that a folder or hub id holding a peft adapter was trained from, or None if it holds no adapter."""
+    if not isinstance(source, str) or not find_adapter_config_file(source):
+        return None
+    from peft import PeftConfig
+
+    return PeftConfig.from_pretrained(source).base_model_name_or_path
+
+
+def hub_revision(source: Any) -> str | None:
+    """The commit that a model was just loaded from, if all of it came from the hub."""
+    if not isinstance(source, str) or Path(source).exists() or adapter_base(source):
+        return None
+    config = cached_file(source, CONFIG_NAME, local_files_only=True)
+    return Path(config).parent.name if config else None
+
+
+def load_config(source: Any, key: str, *, trust_remote_code: bool = False) -> Any:
+    if not isinstance(source, str):
+        if not isinstance(getattr(source, "config", None), transformers.PreTrainedConfig):
+            raise UserError(f"{key} must be a hub id, a folder or a transformers model, not {source!r:.80}.")
+        return source.config
+    with _reading(source, key):
+        return transformers.AutoConfig.from_pretrained(
+            adapter_base(source) or source, trust_remote_code=trust_remote_code
+        )
+
+
+def load_tokenizer(source: Any, key: str, *, trust_remote_code: bool = False) -> Any:
+    """A model object stands for the place that it was loaded from."""
+    if isinstance(source, transformers.PreTrainedTokenizerBase):
+        return source
+    if not isinstance(source, str) and not hasattr(source, "config"):
+        raise UserError(f"{key} must be a hub id, a folder or a transformers tokenizer, not {source!r:.80}.")
+    source = source if isinstance(source, str) else source.config.name_or_path
+    if not source:
+        raise UserError(f"{key} was built in Python, so give its tokenizer as {key.partition('.')[0]}.tokenizer.")
+    with _reading(source, key):
+        if not (Path(source) / "tokenizer_config.json").exists():
+            source = adapter_base(source) or source
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # what transformers builds from no files at all
+        raise UserError(f"{key} '{source}' has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+def load_model(
+    source: Any,
+    auto_class: Any,
+    key: str,
+    *,
+    trust_remote_code: bool = False,
+    new_head: bool = False,
+    keep_frozen: bool = False,
+    untie: bool = True,
+    **options: Any,
+) -> Any:
+    """A model in fp32, whatever it was stored in, with any adapter merged into it. It shares nothing with its source.
+
+    With `keep_frozen`, an object keeps its frozen weights frozen, and a `PeftModel` stays one. `untie` is for `merged`.
+    Weights that the checkpoint lacks are an error, except outside the base model when `new_head` is set.
+    """
+    if not isinstance(source, str):
+        if getattr(source, "_hf_peft_config_loaded", False):  # it would save its adapter and nothing else
+            raise UserError(f"{key} has an adapter attached. Give the adapter's folder, or a PeftModel.")
+        if is_adapted(source) and not (hasattr(source, "get_base_model") and hasattr(source, "merge_and_unload")):
+            raise UserError(
+                f"{key} has an adapter that cannot be merged into its weights. Give a PeftModel of a kind such as LoRA."
+            )
+        model = copy.deepcopy(source).float()
+        return model if keep_frozen else merged(model, untie=untie).requires_grad_(True)
+    # Memory that loader threads allocate is of no use to this thread once it is freed.
+    with _reading(source, key), patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+        base = adapter_base(source)
+        model, report = auto_class.from_pretrained(
+            base or source,
+            dtype=torch.float32,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+        missing = sorted(report["missing_keys"])
+        if base is not None:
+            adapted = with_saved_adapter(model, source)
+            supplied = adapted.active_peft_config.modules_to_save or ()
+            missing = [name for name in missing if name.partition(".")[0] not in supplied]
+            model = merged(adapted, untie=untie).requires_grad_(True)
+    if new_head:
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
+    if missing:
+        raise UserError(
+            f"{key} '{source}' is not a trained {type(model).__name__}: its checkpoint lacks {', '.join(missing[:3])}"
+            f"{' and more' if len(missing) > 3 else ''}, which would be random."
+        )
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if not tensor.untyped_storage().resizable():  # mapped from the file, so it would change when that does
+            tensor.data = tensor.data.clone()
+    return model
+
+
+def context_length(config: Any, tokenizer: Any = None) -> int:
+    """How many tokens a model can read."""
+    limits = [
+        getattr(config.get_text_config(), "max_position_embeddings", None),
+        getattr(config.get_text_config(), "max_seq_len", None),
+        getattr(tokenizer, "model_max_length", None),
+    ]
+    return min([MAX_REAL_CONTEXT, *(int(limit) for limit in limits if limit and limit > 0)])
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
+    """Write an ordinary Hugging Face folder."""
+    generation = getattr(model, "generation_config", None)
+    with hushed():
+        # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
+        model.generation_config = transformers.GenerationConfig()
+        try:
+            model.save_pretrained(folder, state_dict=weights)
+        finally:
+            model.generation_config = generation
+        if generation is not None:
+            generation.to_json_file(folder / "generation_config.json")
+        tokenizer.save_pretrained(folder)

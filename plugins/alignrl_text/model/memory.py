@@ -1,0 +1,116 @@
+"""Sizing a run to the memory there is."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
+
+from alignrl import Need, Setup, UserError
+from alignrl_text.model.loading import hushed, load_config
+from alignrl_text.options import ModelOptions
+from alignrl_text.rewards.learned import ModelReward
+
+ACTIVATION_BYTES = 64
+"""What a training pass keeps for each token, layer and unit of width, roughly, in bf16."""
+CPU_ACTIVATION_BUDGET = 640 * 2**20
+TOKEN_BUDGET_RANGE = (256, 32768)
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def activation_bytes_per_token(config: Any, options: ModelOptions) -> int:
+    text = config.get_text_config()
+    layers = getattr(text, "num_hidden_layers", 1)
+    # With recomputation only each layer's fp32 input is kept, and one layer's activations.
+    per_unit = 4 * layers + 2 * ACTIVATION_BYTES if options.gradient_checkpointing else ACTIVATION_BYTES * layers
+    return int(per_unit * getattr(text, "hidden_size", 1024))
+
+
+def default_token_budget(config: Any, options: ModelOptions, device: torch.device) -> int:
+    """From the model and the kind of device, never from what is free just now, so that a run can be repeated."""
+    room = (
+        torch.cuda.get_device_properties(device).total_memory // 8 if device.type == "cuda" else CPU_ACTIVATION_BUDGET
+    )
+    fewest, most = TOKEN_BUDGET_RANGE
+    return int(min(max(room // activation_bytes_per_token(config, options), fewest), most))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    free = int(psutil.virtual_memory().available)
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or no limit
+            free = min(free, int(path.read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def count_parameters(source: Any, key: str, trust_remote_code: bool) -> int:
+    """From the config alone: nothing large is downloaded or allocated."""
+    if not isinstance(source, str):
+        load_config(source, key)
+        return sum(weight.numel() for weight in source.parameters())
+    config = load_config(source, key, trust_remote_code=trust_remote_code)
+    auto_class: Any = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    try:
+        with torch.device("meta"), hushed():
+            return int(auto_class.from_config(config, trust_remote_code=trust_remote_code).num_parameters())
+    except ValueError:  # no such kind of model; loading it will say so
+        return 0
+
+
+def estimate(options: ModelOptions, config: Any, run: Setup) -> dict[str, float]:
+    """The bytes that one process needs on its device, by what takes them."""
+    shards, trust = run.processes.count if run.sharded else 1, options.trust_remote_code
+
+    def trained(parameters: int, source: Any) -> float:
+        frozen = parameters if options.lora else 0
+        if options.keep_frozen and not options.lora and not isinstance(source, str):
+            frozen = sum(weight.numel() for weight in source.parameters() if not weight.requires_grad)
+        # Weights, gradients and Adam's two moments in fp32, and a cast copy. Any model first loads whole in fp32.
+        return 4 * frozen + (parameters - frozen) * max(4, 16 / shards + 2)
+
+    policy = count_parameters(options.model, "task.model", trust)
+    budget = options.micro_batch_tokens or default_token_budget(config, options, run.device)
+    parts = {
+        "the model": trained(policy, options.model),
+        "activations": budget * activation_bytes_per_token(config, options),
+    }
+    if not options.lora and run.needs & {Need.ROLLOUTS, Need.REFERENCE}:
+        parts["the reference"] = policy * run.dtype.itemsize
+    if run.value is not None and run.value.reads == Need.TOKENS:
+        source = getattr(run.value, "model", None)
+        critic = policy if source is None else count_parameters(source, "value.model", trust)
+        parts["the critic"] = trained(critic, options.model if source is None else source)
+    for reward in run.rewards:
+        if isinstance(reward, ModelReward) and Need.ROLLOUTS in run.needs:
+            parts[f"the reward '{reward.title}'"] = 4 * count_parameters(
+                reward.model, "reward.model", reward.trust_remote_code
+            )
+    return parts
+
+
+def check_memory(options: ModelOptions, config: Any, run: Setup) -> None:
+    """Refuse a run that cannot fit, since the kernel would kill it without a word."""
+    parts = estimate(options, config, run)
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if run.device.type == "cpu" else 1
+    needed, free = sum(parts.values()), free_memory(run.device) / neighbours
+    if needed <= free:
+        return
+    remedies = {
+        "task.lora=16": not options.lora,
+        "value.name=head": "the critic" in parts,
+        "a smaller task.micro_batch_tokens": parts["activations"] > needed - free,
+        "shard=true": run.processes.count > 1 and not run.sharded,
+        "a smaller model": True,
+    }
+    shares = ", ".join(f"{size / 1e9:.1f} for {name}" for name, size in parts.items())
+    raise UserError(
+        f"This run needs about {needed / 1e9:.1f} GB ({shares}), and {free / 1e9:.1f} GB is free on {run.device}. "
+        f"Try {' or '.join(remedy for remedy, helps in remedies.items() if helps)}. "
+        "To go ahead anyway, set task.check_memory=false."
+    )

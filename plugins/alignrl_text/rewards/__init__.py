@@ -1,0 +1,1 @@
+"""Rewards for text, and asking them about episodes."""

@@ -1,0 +1,1 @@
+"""Acting: from prompts to episodes."""
