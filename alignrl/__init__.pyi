@@ -32,9 +32,9 @@ from .interfaces.options import Probability as Probability
 from .interfaces.reward import Reward as Reward
 from .interfaces.state import State as State
 from .interfaces.state import digest as digest
+from .interfaces.state import full_tensor as full_tensor
 from .interfaces.state import load_module_state as load_module_state
 from .interfaces.state import module_state as module_state
-from .interfaces.state import whole as whole
 from .interfaces.task import Rollout as Rollout
 from .interfaces.task import Task as Task
 from .interfaces.value import Value as Value

@@ -18,7 +18,7 @@ from alignrl.interfaces.state import digest
 from alignrl.system.errors import UserError, suggest
 from alignrl.system.redaction import redacted
 
-Tables = dict[str, Any]
+RawConfig = dict[str, Any]
 
 PYTHON_OBJECT = "<python object>"
 """What a config file holds in place of something that TOML cannot."""
@@ -45,7 +45,7 @@ def is_saved_run(path: Path) -> bool:
     return path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
 
 
-def read_file(path: Path) -> Tables:
+def read_file(path: Path) -> RawConfig:
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except RecursionError:
@@ -68,7 +68,7 @@ def read_file(path: Path) -> Tables:
     return normalise(remember_folder(tables))
 
 
-def read_source(source: str | Path | Mapping[str, Any] | None, registry: Registry) -> Tables:
+def read_source(source: str | Path | Mapping[str, Any] | None, registry: Registry) -> RawConfig:
     """The tables of a recipe, a TOML file or a mapping."""
     if source is None or isinstance(source, Mapping):
         return normalise(source or {})
@@ -77,9 +77,9 @@ def read_source(source: str | Path | Mapping[str, Any] | None, registry: Registr
     return read_file(registry.find("recipe", source))
 
 
-def parse_overrides(overrides: Iterable[str]) -> Tables:
+def parse_overrides(overrides: Iterable[str]) -> RawConfig:
     """`key=value` arguments as tables. A value is read as TOML where it can be, and is otherwise text."""
-    tables: Tables = {}
+    tables: RawConfig = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
@@ -97,7 +97,7 @@ def parse_overrides(overrides: Iterable[str]) -> Tables:
     return tables
 
 
-def normalise(given: Mapping[str, Any]) -> Tables:
+def normalise(given: Mapping[str, Any]) -> RawConfig:
     """Turn every way to give a component into a dict. An object's class goes under `name`."""
 
     def table(kind: str, value: Any) -> Any:
@@ -150,7 +150,7 @@ def missing_object(key: str) -> UserError:
     )
 
 
-def _deep_merge(base: Tables, changes: Tables) -> Tables:
+def _deep_merge(base: RawConfig, changes: RawConfig) -> RawConfig:
     merged = dict(base)
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -158,11 +158,11 @@ def _deep_merge(base: Tables, changes: Tables) -> Tables:
     return merged
 
 
-def renames(base: Tables, changes: Tables) -> bool:
+def renames(base: RawConfig, changes: RawConfig) -> bool:
     return "name" in changes and name_of(base) not in (None, PYTHON_OBJECT, name_of(changes))
 
 
-def merge_table(base: Tables, changes: Tables) -> Tables:
+def merge_table(base: RawConfig, changes: RawConfig) -> RawConfig:
     """One component's options with some changed. A new name drops the old component's."""
     return changes if renames(base, changes) else _deep_merge(base, changes)
 
@@ -186,7 +186,7 @@ def _merge_rewards(base: Any, changes: Any) -> Any:
     raise UserError(f"The config has several rewards. Say which, as in reward.0.{next(iter(changes), 'weight')}.")
 
 
-def override(base: Tables, changes: Tables, registry: Registry) -> Tables:
+def override(base: RawConfig, changes: RawConfig, registry: Registry) -> RawConfig:
     """Apply overrides. A new algorithm also resets the parts it chooses, but keeps the options it shares."""
     merged = dict(base)
     if renames(base.get("algorithm", {}), changes.get("algorithm", {})):
@@ -243,5 +243,5 @@ def shown(value: Any, name: str = "") -> Any:
     return [shown(item, name) for item in value] if isinstance(value, list) else redacted(value, name)
 
 
-def to_toml(tables: Tables) -> str:
+def to_toml(tables: RawConfig) -> str:
     return tomli_w.dumps(tables)

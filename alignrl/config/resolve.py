@@ -7,7 +7,7 @@ from typing import Any
 
 from alignrl.config.raw import (
     PYTHON_OBJECT,
-    Tables,
+    RawConfig,
     component_class,
     is_rows,
     is_saved_run,
@@ -61,14 +61,14 @@ class Config:
     def needs(self) -> set[str]:
         return {need for component in self.components().values() for need in component.needed()}
 
-    def tables(self) -> Tables:
+    def tables(self) -> RawConfig:
         """What `config.toml` holds."""
 
-        def table(component: Component) -> Tables:
+        def table(component: Component) -> RawConfig:
             registered = any(entry.item is type(component) for entry in self.registry.entries(component.kind))
             return {"name": component.name if registered else PYTHON_OBJECT, **writable(component)}
 
-        tables: Tables = writable(self.settings)
+        tables: RawConfig = writable(self.settings)
         for component in self.components().values():
             several = component.kind == "reward" and len(self.rewards) > 1
             tables[component.kind] = [table(reward) for reward in self.rewards] if several else table(component)
@@ -91,13 +91,13 @@ def configure(
     return _resolve(tables | {"plugins": list(dict.fromkeys(files))}, registry)
 
 
-def _with_earlier_values(tables: Tables, saved: Tables, registry: Registry) -> Tables:
+def _with_earlier_values(tables: RawConfig, saved: RawConfig, registry: Registry) -> RawConfig:
     """A run's config names every option, so any that it lacks is newer than the run."""
 
-    def filled(kind: str, table: Tables, was: Tables) -> Tables:
+    def filled(kind: str, table: RawConfig, was: RawConfig) -> RawConfig:
         if not was or renames(was, table):
             return table
-        earlier: Tables = component_class(kind, table, registry).earlier_values()
+        earlier: RawConfig = component_class(kind, table, registry).earlier_values()
         return {name: value for name, value in earlier.items() if name not in was} | table
 
     result = dict(tables)
@@ -108,7 +108,7 @@ def _with_earlier_values(tables: Tables, saved: Tables, registry: Registry) -> T
     return result
 
 
-def _make(kind: str, table: Tables, defaults: Tables, registry: Registry, key: str | None = None) -> Any:
+def _make(kind: str, table: RawConfig, defaults: RawConfig, registry: Registry, key: str | None = None) -> Any:
     key = key or kind
     suggested = {} if renames(defaults, table) else defaults
     cls = component_class(kind, suggested | table, registry)
@@ -126,12 +126,12 @@ def _make(kind: str, table: Tables, defaults: Tables, registry: Registry, key: s
     return cls.from_table(options, f"{key}.")
 
 
-def _resolve(tables: Tables, registry: Registry) -> Config:
+def _resolve(tables: RawConfig, registry: Registry) -> Config:
     for key in tables:
         if key not in KINDS and key not in Settings.model_fields:
             raise UserError(f"Unknown option {key}. {_where_it_belongs(key, tables, registry)}")
     chosen: dict[str, Any] = {}
-    defaults: Tables = {}
+    defaults: RawConfig = {}
 
     def choose(kind: str) -> None:
         chosen[kind] = _make(kind, tables.get(kind, {}), defaults.get(kind, {}), registry)
@@ -169,7 +169,7 @@ def _resolve(tables: Tables, registry: Registry) -> Config:
     return config
 
 
-def _where_it_belongs(key: str, tables: Tables, registry: Registry) -> str:
+def _where_it_belongs(key: str, tables: RawConfig, registry: Registry) -> str:
     for kind in KINDS:
         table = tables.get(kind)
         for entry in registry.entries(kind):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from alignrl.config.raw import Tables, normalise
+from alignrl.config.raw import RawConfig, normalise
 from alignrl.config.registry import Registry
 from alignrl.interfaces.component import Component, refuse_if_abstract
 from alignrl.interfaces.kinds import KINDS
@@ -32,7 +32,7 @@ class Subject:
     """The component under examination."""
 
     cls: type[Component]
-    options: Tables = field(default_factory=dict)
+    options: RawConfig = field(default_factory=dict)
     plugins: Sequence[Any] = ()
     """The plugin files and objects that `configure` must be given."""
 
@@ -45,7 +45,7 @@ class Subject:
         return f"{self.kind} {getattr(self.cls, 'name', self.cls.__name__)}"
 
     @property
-    def table(self) -> Tables:
+    def table(self) -> RawConfig:
         """Its table in a config."""
         return {"name": self.cls, **self.options}
 
@@ -81,7 +81,7 @@ class Finding:
 
 
 def subjects(
-    component: str | Component | type[Component], plugins: Sequence[Any], options: Tables, kind: str | None = None
+    component: str | Component | type[Component], plugins: Sequence[Any], options: RawConfig, kind: str | None = None
 ) -> list[Subject]:
     """A class, an object, or every component with a name."""
     plugins = [plugins] if isinstance(plugins, str | Path) else list(plugins)

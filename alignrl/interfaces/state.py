@@ -20,7 +20,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """The full value of a tensor. If it is sharded, every process must call this."""
     sharded: Any = tensor.detach()
     return sharded.full_tensor() if is_sharded(tensor) else tensor.detach()
@@ -78,7 +78,7 @@ def digest(parts: Iterable[Tensor | bytes | str]) -> str:
     hasher = xxhash.xxh3_128()
     for part in parts:
         if isinstance(part, Tensor):
-            hasher.update(whole(part).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            hasher.update(full_tensor(part).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         else:
             hasher.update(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
         hasher.update(b"\0")

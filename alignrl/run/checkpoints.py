@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from alignrl.interfaces.state import State, digest, whole
+from alignrl.interfaces.state import State, digest, full_tensor
 from alignrl.system.errors import RunError, UserError
 from alignrl.system.files import replacing_folder
 
@@ -112,7 +112,7 @@ def _unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     """JSON in which every object is a tag: `dict` (as pairs, to keep the keys' types), `tensor` or `array`."""
     if isinstance(value, Tensor | np.ndarray):
-        tensor = whole(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        tensor = full_tensor(value) if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         key = str(len(tensors))
         tensors[key] = tensor.cpu().contiguous()
         return {"tensor" if isinstance(value, Tensor) else "array": key}

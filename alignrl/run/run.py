@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import Tables, component_class, normalise, read_file
+from alignrl.config.raw import RawConfig, component_class, normalise, read_file
 from alignrl.config.registry import Registry
 from alignrl.system.errors import UserError
 from alignrl.system.files import count_lines, read_json, read_lines
@@ -25,7 +25,7 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     @property
-    def config(self) -> Tables:
+    def config(self) -> RawConfig:
         """Every resolved option."""
         return read_file(self.path / "config.toml")
 

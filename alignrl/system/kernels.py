@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LARGE_PRODUCT = 2**21
+LARGE_MATMUL = 2**21
 """From this many multiplications, oneDNN repays its set-up."""
 
 
@@ -31,7 +31,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     In fp32 it takes the quicker library for the CPU. Under autocast torch keeps a cast copy of the weight for the
     backward pass, where this casts again.
     """
-    if inputs.numel() * weight.shape[0] < LARGE_PRODUCT or not inputs.is_cpu:
+    if inputs.numel() * weight.shape[0] < LARGE_MATMUL or not inputs.is_cpu:
         return torch.nn.functional.linear(inputs, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         inputs = inputs.to(torch.get_autocast_dtype("cpu"))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import PYTHON_OBJECT, Tables, shown
+from alignrl.config.raw import PYTHON_OBJECT, RawConfig, shown
 from alignrl.config.resolve import Config, configure
 from alignrl.run.folder import claimed, fresh_path
 from alignrl.run.run import Run
@@ -94,7 +94,7 @@ def _refuse_changes(saved: Any, now: Any, changeable: list[str], key: str = "") 
     if isinstance(saved, list) and isinstance(now, list | tuple) and len(saved) == len(now):
         saved, now = dict(enumerate(saved)), dict(enumerate(now))
     if isinstance(saved, dict) and isinstance(now, dict):
-        tables: Tables = now
+        tables: RawConfig = now
         for name, value in saved.items():
             _refuse_changes(value, tables.get(name), changeable, f"{key}.{name}".lstrip("."))
     elif saved != now and repr(saved) != repr(now):  # NaN is unequal to itself

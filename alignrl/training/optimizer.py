@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from alignrl.interfaces.options import Options
-from alignrl.interfaces.state import State, is_sharded, placed_like, whole
+from alignrl.interfaces.state import State, full_tensor, is_sharded, placed_like
 from alignrl.run.setup import Setup
 from alignrl.system.errors import RunError
 
@@ -186,7 +186,7 @@ class Optimizer:
 def _norm(gradients: list[Tensor]) -> float:
     pieces = [torch.linalg.vector_norm(one, dim=-1) if one.numel() > LONGEST_SUM else one for one in gradients]
     norms = (torch.linalg.vector_norm(torch.stack(torch._foreach_norm(alike))) for alike in _by_kind(pieces))
-    return math.hypot(*(float(whole(norm)) for norm in norms))
+    return math.hypot(*(float(full_tensor(norm)) for norm in norms))
 
 
 def _by_kind(tensors: list[Tensor]) -> Iterable[list[Tensor]]:

@@ -7,14 +7,14 @@ import torch
 from alignrl import Algorithm, Batch, Component, Iteration, Need, Objective, Optimizer, Scores, Setup, State, UserError
 from alignrl_policy_gradient.averaging import Means, explained_variance, loss_weights, whiten, with_diagnostics
 from alignrl_policy_gradient.kl import sampled_kl
-from alignrl_policy_gradient.minibatches import Part, minibatch_rows, parts_of
+from alignrl_policy_gradient.minibatches import MicroBatch, micro_batches_of, minibatch_rows
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.reward_scale import RewardScale
 from alignrl_policy_gradient.scoring import annotate
 from alignrl_policy_gradient.update import Update, check_shape
 from alignrl_policy_gradient.values.critic import Critic
 from alignrl_policy_gradient.values.linear import LEAST_SQUARES
-from alignrl_policy_gradient.warnings import Adviser
+from alignrl_policy_gradient.warnings import Monitor
 
 
 class PolicyGradient(LoopOptions, Algorithm):
@@ -66,7 +66,7 @@ class PolicyGradient(LoopOptions, Algorithm):
             groups.append((list(run.value.module.parameters()), run.value.learning_rate))
         self.optimizer = Optimizer(self, groups, run)
         self.scale, self.steps = RewardScale(self, run.processes), 0
-        self.adviser = Adviser(run, self)
+        self.monitor = Monitor(run, self)
 
     def iterate(self, iteration: int) -> Iteration:
         run, means = self.run, Means()
@@ -87,7 +87,7 @@ class PolicyGradient(LoopOptions, Algorithm):
         metrics = dict.fromkeys(["reward", "kl", "length", "entropy", "explained_variance"]) | {"steps": self.steps}
         metrics |= means.result(run.processes)
         metrics |= rollout.metrics | {"updates": updates, "learning_rate": learning_rate}
-        self.adviser.watch(iteration, batch, metrics, rollout.warnings)
+        self.monitor.watch(iteration, batch, metrics, rollout.warnings)
         self.scale.steer(metrics["kl"])
         samples = [line | {"logprob": float(batch.logprobs[row].sum())} for row, line in rollout.samples.items()]
         return Iteration(metrics, samples)
@@ -101,20 +101,26 @@ class PolicyGradient(LoopOptions, Algorithm):
         if (sampled := batch.tensors().get("sampler_logprobs")) is not None:
             means.add({"sampler_kl": sampled_kl(batch.logprobs - sampled)}, batch)
 
-    def _minibatches(self, batch: Batch, iteration: int, epoch: int) -> Iterator[list[Part]]:
+    def _minibatches(self, batch: Batch, iteration: int, epoch: int) -> Iterator[list[MicroBatch]]:
         if self.minibatches == 1:  # making a generator would be a twentieth of a small network's update
-            yield parts_of(batch, torch.arange(len(batch), device=self.run.device), self.run)
+            yield micro_batches_of(batch, torch.arange(len(batch), device=self.run.device), self.run)
             return
         rng = self.run.rng("minibatches", iteration, epoch)
         for rows in minibatch_rows(batch.group, self.minibatches, rng, self.run):
-            yield parts_of(batch, rows, self.run)
+            yield micro_batches_of(batch, rows, self.run)
 
     def _score(self, batch: Batch, iteration: int) -> Scores | None:
         run = self.run
         needs = {need for need in run.needs if need != Need.ENTROPY or need in self.advantage.needed()}
         wanted_early = needs & {Need.CRITIC, Need.REFERENCE, Need.ENTROPY, Need.OLD_LOGPROBS, Need.TRUST_REGION}
         if run.task.independent_steps:
-            annotate(batch, parts_of(batch, torch.arange(len(batch), device=run.device), run), run, self.critic, needs)
+            annotate(
+                batch,
+                micro_batches_of(batch, torch.arange(len(batch), device=run.device), run),
+                run,
+                self.critic,
+                needs,
+            )
         elif wanted_early or self.epochs * self.minibatches > 1:
             # In the first epoch's layout, where rounding is the same and the first ratio is exactly 1.
             minibatches = list(self._minibatches(batch, iteration, 0))

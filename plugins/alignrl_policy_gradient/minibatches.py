@@ -11,7 +11,7 @@ from alignrl import Batch, Setup
 
 
 @dataclass
-class Part:
+class MicroBatch:
     """A micro-batch, and where its rows sit in the batch."""
 
     rows: Tensor
@@ -31,22 +31,28 @@ def minibatch_rows(groups: Tensor, count: int, rng: np.random.Generator, run: Se
     return [torch.from_numpy(np.flatnonzero(hands == hand)).to(groups.device) for hand in range(min(count, len(ids)))]
 
 
-def parts_of(batch: Batch, rows: Tensor, run: Setup) -> list[Part]:
+def micro_batches_of(batch: Batch, rows: Tensor, run: Setup) -> list[MicroBatch]:
     """The micro-batches of some rows."""
     parts = []
     if len(rows):
         minibatch = batch if len(rows) == len(batch) else batch[rows]
         pieces = run.task.micro_batches(minibatch)
-        parts = [Part(rows, minibatch)] if pieces is None else [Part(rows[piece], minibatch[piece]) for piece in pieces]
+        parts = (
+            [MicroBatch(rows, minibatch)]
+            if pieces is None
+            else [MicroBatch(rows[piece], minibatch[piece]) for piece in pieces]
+        )
     if run.sharded:
         shares = run.processes.gather((len(parts), {name: field[:1].cpu() for name, field in batch.tensors().items()}))
         row = next(fields for _, fields in shares if len(fields["mask"]))
         filler = Batch(gamma=batch.gamma, **{name: field.to(run.device) for name, field in row.items()})
-        parts += [Part(rows[:0], filler, counts=False)] * (max(count for count, _ in shares) - len(parts))
+        parts += [MicroBatch(rows[:0], filler, counts=False)] * (max(count for count, _ in shares) - len(parts))
     return parts
 
 
-def deal_parts(parts: list[Part], count: int, rng: np.random.Generator, run: Setup) -> Iterator[list[tuple[int, Part]]]:
+def deal_micro_batches(
+    parts: list[MicroBatch], count: int, rng: np.random.Generator, run: Setup
+) -> Iterator[list[tuple[int, MicroBatch]]]:
     """Deal the groups of some parts into minibatches. A piece has its part's index, and its rows in that part."""
     sizes = [len(part.batch) if part.counts else 0 for part in parts]
     groups = [part.batch.group[:size] for part, size in zip(parts, sizes, strict=True)]
@@ -58,7 +64,7 @@ def deal_parts(parts: list[Part], count: int, rng: np.random.Generator, run: Set
                 rows if len(parts) == 1 else rows[(rows >= starts[index]) & (rows < starts[index + 1])] - starts[index]
             )
             if len(mine):
-                pieces.append((index, Part(mine, part.batch if len(mine) == sizes[index] else part.batch[mine])))
+                pieces.append((index, MicroBatch(mine, part.batch if len(mine) == sizes[index] else part.batch[mine])))
             elif run.sharded:
-                pieces.append((index, Part(mine.new_zeros(1), part.batch[:1], counts=False)))
+                pieces.append((index, MicroBatch(mine.new_zeros(1), part.batch[:1], counts=False)))
         yield pieces

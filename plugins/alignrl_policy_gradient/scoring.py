@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from alignrl import Batch, Need, Scores, Setup
-from alignrl_policy_gradient.minibatches import Part
+from alignrl_policy_gradient.minibatches import MicroBatch
 from alignrl_policy_gradient.values.critic import Critic
 
 
 @torch.no_grad()
 def annotate(
     batch: Batch,
-    parts: list[Part],
+    parts: list[MicroBatch],
     run: Setup,
     critic: Critic | None,
     needs: Set[str],

@@ -10,7 +10,7 @@ from torch import Tensor
 from alignrl import Batch, Current, Need, Optimizer, Scores, Setup, UserError
 from alignrl_policy_gradient.averaging import Means, with_diagnostics
 from alignrl_policy_gradient.kl import kl_loss, sampled_kl
-from alignrl_policy_gradient.minibatches import Part, deal_parts
+from alignrl_policy_gradient.minibatches import MicroBatch, deal_micro_batches
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.reward_scale import RewardScale
 from alignrl_policy_gradient.values.critic import Critic
@@ -25,7 +25,7 @@ class Update:
         options: LoopOptions,
         optimizer: Optimizer,
         critic: Critic | None,
-        parts: list[Part],
+        parts: list[MicroBatch],
         means: Means,
         scale: RewardScale,
     ) -> None:
@@ -50,7 +50,7 @@ class Update:
         if Need.TRUST_REGION in self.needs:
             self.divergences = [run.task.divergence(part.batch) for part in parts]
 
-    def _weights(self, parts: list[Part]) -> list[Tensor]:
+    def _weights(self, parts: list[MicroBatch]) -> list[Tensor]:
         """What each step's loss is multiplied by, so that the parts of all processes add up to the mean."""
         [share] = self._sum([[vars(part.batch)["loss_share"].sum()] for part in parts if part.counts], 1)
         return [vars(part.batch)["loss_weight"] * (part.counts / (share or 1)) for part in parts]
@@ -62,7 +62,7 @@ class Update:
             return sums
         return self.run.processes.sum(torch.tensor(sums, dtype=torch.float64)).tolist()
 
-    def _policy_loss(self, part: Part, weight: Tensor, scores: Scores, *, record: bool) -> tuple[Tensor, Tensor]:
+    def _policy_loss(self, part: MicroBatch, weight: Tensor, scores: Scores, *, record: bool) -> tuple[Tensor, Tensor]:
         """The part's term of the policy loss, and its summed KL from the policy that sampled."""
         batch = part.batch
         if not hasattr(batch, "logprobs"):  # the only update, so the policy that sampled is this one
@@ -82,7 +82,7 @@ class Update:
         loss = (batch.masked(losses) * weight).sum() / self.loss_unit
         return loss, moved.sum() if part.counts else moved.new_zeros(())
 
-    def _value_loss(self, part: Part, weight: Tensor, scores: Scores | None) -> Tensor:
+    def _value_loss(self, part: MicroBatch, weight: Tensor, scores: Scores | None) -> Tensor:
         assert self.critic is not None
         batch = part.batch
         losses = self.critic.value.loss(batch.masked(self.critic.predict(batch, scores)), batch)
@@ -130,7 +130,9 @@ class Update:
             with torch.no_grad():  # the policy stays where the objective put it, so one pass serves every epoch
                 hidden = [self.run.task.score(part.batch, {Need.HIDDEN}).hidden for part in self.parts]
         for epoch in range(epochs):
-            for pieces in deal_parts(self.parts, minibatches, self.run.rng("value minibatches", epoch), self.run):
+            for pieces in deal_micro_batches(
+                self.parts, minibatches, self.run.rng("value minibatches", epoch), self.run
+            ):
                 terms = []
                 for (index, part), weight in zip(pieces, self._weights([part for _, part in pieces]), strict=True):
                     states = hidden[index]

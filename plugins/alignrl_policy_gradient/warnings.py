@@ -44,7 +44,7 @@ def idle_options(run: Setup, options: LoopOptions) -> Iterator[str]:
         yield "algorithm.stop_kl"
 
 
-class Adviser:
+class Monitor:
     """Watches each iteration's figures. It changes nothing, so it has no state to save."""
 
     def __init__(self, run: Setup, options: LoopOptions) -> None:

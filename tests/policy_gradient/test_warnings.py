@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import alignrl
-from alignrl_policy_gradient.warnings import Adviser
+from alignrl_policy_gradient.warnings import Monitor
 from tests.bandit import Bandit
 from tests.text import tiny
 
@@ -167,9 +167,9 @@ def test_a_long_noisy_plateau_is_seldom_taken_for_a_fall():
     with alignrl.Setup(alignrl.configure(task=Bandit)).started() as run:
         run.say = lambda text, once: said.append(number)
         for number, rewards in enumerate(np.random.default_rng(0).normal(size=(100, 500))):  # noqa: B007
-            adviser = Adviser(run, run.algorithm)
+            monitor = Monitor(run, run.algorithm)
             for iteration, reward in enumerate(rewards, 1):
-                adviser._watch_reward(iteration, reward)
+                monitor._watch_reward(iteration, reward)
     assert len(set(said)) <= 5
 
 

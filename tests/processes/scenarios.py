@@ -89,7 +89,7 @@ def early_stop(folder, shard, stop_kl):
             "updates": result.metrics["updates"],
             "kl": run.objective.kl,
             "samples": [sample["completion_ids"] for sample in result.samples],
-            "weights": [alignrl.whole(weight).clone() for weight in run.task.parameters()],
+            "weights": [alignrl.full_tensor(weight).clone() for weight in run.task.parameters()],
         }
 
 

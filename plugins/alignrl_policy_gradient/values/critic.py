@@ -8,7 +8,7 @@ from torch import Tensor
 from alignrl import Batch, Need, Scores, Setup, State, Value
 from alignrl_policy_gradient.advantages.returns import discounted_sums
 from alignrl_policy_gradient.averaging import Means, moments
-from alignrl_policy_gradient.minibatches import Part
+from alignrl_policy_gradient.minibatches import MicroBatch
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.values.linear import Design, LinearValue
 
@@ -69,7 +69,7 @@ class Critic:
             features = features.detach()
         return self._in_reward_units(self.value.predict(features))
 
-    def assess(self, part: Part, scores: Scores) -> Tensor:
+    def assess(self, part: MicroBatch, scores: Scores) -> Tensor:
         """`predict` before the update. It keeps what `solve` will need, which saves that a pass."""
         if self.linear is None:
             return self.predict(part.batch, scores)

@@ -111,7 +111,7 @@ class Layout:
         unread = [key for key in keys if key not in parts.values()]
         return cls(parts, paths, _other_columns(keys, parts, paths, columns), unread)
 
-    def parts_of(self, record: Mapping[Any, Any]) -> dict[str, Any]:
+    def micro_batches_of(self, record: Mapping[Any, Any]) -> dict[str, Any]:
         parts = {part: record[key] for part, key in self.parts.items()}
         for part, steps in self.paths.items():
             cell, parts[part] = parts[part], follow(parts[part], steps)

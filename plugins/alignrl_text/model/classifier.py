@@ -17,10 +17,10 @@ from transformers.utils.hub import cached_file
 from alignrl import Setup, UserError
 from alignrl_text.chat import ChatTemplate, plain_text, tokenize
 from alignrl_text.data import Prompt, Row
-from alignrl_text.model.fast.linear import linear_layers, narrow_frozen_weights, use_quick_products
+from alignrl_text.model.fast.linear import linear_layers, narrow_frozen_weights, use_fast_matmuls
 from alignrl_text.model.loading import context_length, load_config, load_model, load_tokenizer
 from alignrl_text.model.network import autocast, replaced_forward
-from alignrl_text.model.precision import exact_products
+from alignrl_text.model.precision import exact_matmuls
 from alignrl_text.model.shortcuts import TOLERANCE, try_kernels
 from alignrl_text.sequences import Ids, padded, within_budget
 from alignrl_text.task import TextTask
@@ -76,11 +76,11 @@ class Classifier(nn.Module):
         short, long = self.encode(["", ""], [f"A. {word}", f"B, and then some more. {word}"])
         short, long = short[1 - self.context :], long[-self.context :]
         try_kernels(model, lambda: self([short, long]))
-        with torch.no_grad(), exact_products():
+        with torch.no_grad(), exact_matmuls():
             alone, batched = self([short])[0], self([short, long])[0]
         self.pads = bool(torch.allclose(alone, batched, rtol=TOLERANCE, atol=TOLERANCE * float(alone.abs().max())))
         self.dtype = dtype
-        use_quick_products(model, device)
+        use_fast_matmuls(model, device)
 
     @classmethod
     def load(cls, source: Any, tokenizer: Any, key: str, run: Setup | None, *, trust_remote_code: bool) -> Self:

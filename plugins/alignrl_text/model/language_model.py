@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from alignrl import Need, Scores
-from alignrl_text.model.fast.linear import fixed_product
+from alignrl_text.model.fast.linear import fixed_matmul
 from alignrl_text.model.fast.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
 from alignrl_text.model.network import Network
 from alignrl_text.sequences import Sequences
@@ -87,7 +87,7 @@ class LanguageModel(Network):
         product = None
         if self.shortcuts.linear_head:
             weight, bias = self._output_layer()
-            product = fixed_product(OutputMatrix(weight, self.dtype).whole(), bias, self.dtype, rows)
+            product = fixed_matmul(OutputMatrix(weight, self.dtype).whole(), bias, self.dtype, rows)
 
         def logits(inputs: dict[str, Any], positions: Tensor | None = None) -> tuple[Tensor, Any]:
             hidden, output = self.run(inputs, positions, logits=product is None)

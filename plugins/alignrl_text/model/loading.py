@@ -23,7 +23,7 @@ MAX_REAL_CONTEXT = 10**9
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Silence transformers' load reports and progress bars. What matters in them is raised as an error here."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -38,7 +38,7 @@ def hushed() -> Iterator[None]:
 @contextmanager
 def _reading(source: Any, key: str) -> Iterator[None]:
     try:
-        with hushed():
+        with quiet():
             yield
     except Exception as error:
         raise UserError(f"Cannot load {key} '{source}'. {_cause(error, source, key)}") from error
@@ -183,7 +183,7 @@ def context_length(config: Any, tokenizer: Any = None) -> int:
 def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
     """Write an ordinary Hugging Face folder."""
     generation = getattr(model, "generation_config", None)
-    with hushed():
+    with quiet():
         # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
         model.generation_config = transformers.GenerationConfig()
         try:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from alignrl import Setup, UserError, whole
+from alignrl import Setup, UserError, full_tensor
 from alignrl_text.model.sharding import transformer_blocks
 from alignrl_text.options import ModelOptions
 from alignrl_text.sequences import Ids
@@ -132,13 +132,13 @@ def without_lora(model: nn.Module) -> Iterator[None]:
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    return {name: whole(weight) for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name: full_tensor(weight) for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def whole_weights(model: nn.Module) -> dict[str, Tensor]:
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A sharded model's `state_dict` in full, with tied weights still tied. Every process must call this."""
     tensors = model.state_dict(keep_vars=True)
-    full = {id(tensor): whole(tensor).cpu() for tensor in tensors.values()}
+    full = {id(tensor): full_tensor(tensor).cpu() for tensor in tensors.values()}
     return {name: full[id(tensor)] for name, tensor in tensors.items()}
 
 
@@ -157,7 +157,7 @@ def exportable(
     `trunk` says that `task.lora` adapts only the base model under the head.
     """
     if not options.trains_adapter and all(weight.requires_grad for weight in model.parameters()):
-        return model, whole_weights(model) if run.sharded else None
+        return model, full_state_dict(model) if run.sharded else None
     trained, adapted = trained_weights(model), start()
     plain = unwrapped(adapted)
     if options.lora:

@@ -10,7 +10,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
 from alignrl import Need, Setup, UserError
-from alignrl_text.model.loading import hushed, load_config
+from alignrl_text.model.loading import load_config, quiet
 from alignrl_text.options import ModelOptions
 from alignrl_text.rewards.learned import ModelReward
 
@@ -57,7 +57,7 @@ def count_parameters(source: Any, key: str, trust_remote_code: bool) -> int:
     config = load_config(source, key, trust_remote_code=trust_remote_code)
     auto_class: Any = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
     try:
-        with torch.device("meta"), hushed():
+        with torch.device("meta"), quiet():
             return int(auto_class.from_config(config, trust_remote_code=trust_remote_code).num_parameters())
     except ValueError:  # no such kind of model; loading it will say so
         return 0

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from alignrl import Need, Setup, UserError, digest
-from alignrl_text.model.fast.linear import narrow_frozen_weights, use_quick_products
+from alignrl_text.model.fast.linear import narrow_frozen_weights, use_fast_matmuls
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.loading import context_length, load_config, load_model, load_tokenizer, name_of, save_model
 from alignrl_text.model.lora import add_lora, exportable, recompute_blocks, unlearned_tokens, unwrapped, without_lora
 from alignrl_text.model.memory import default_token_budget
 from alignrl_text.model.network import Network
-from alignrl_text.model.precision import exact_products
+from alignrl_text.model.precision import exact_matmuls
 from alignrl_text.model.sharding import evened, shard
 from alignrl_text.model.shortcuts import find_shortcuts, is_causal, use_kernels
 from alignrl_text.model.starting_model import StartingModel
@@ -124,7 +124,7 @@ class Models:
 
     def _place(self, network: Network, *, narrow: bool = True) -> None:
         network.dtype = self.dtype
-        use_quick_products(network.model, network.device)
+        use_fast_matmuls(network.model, network.device)
         if self.run.sharded:
             shard(network, self.run.processes.count)
         elif narrow:
@@ -151,7 +151,7 @@ class Models:
         references = [self.reference] if needs_reference else []
         copies = [self._base_weights, *(list(reference.parameters()) for reference in references)]
         with ExitStack() as stack:
-            stack.enter_context(exact_products())
+            stack.enter_context(exact_matmuls())
             stack.enter_context(self.start.unrounded(*copies))
             for network in (self.policy, *references):
                 stack.enter_context(network.computing_in(torch.float32))

@@ -7,7 +7,7 @@ import torch
 
 
 @contextmanager
-def exact_products() -> Iterator[None]:
+def exact_matmuls() -> Iterator[None]:
     """Switch off TF32 and its kin, which round the inputs of fp32 products. NVIDIA's containers switch them on."""
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with ExitStack() as stack:
@@ -19,7 +19,7 @@ def exact_products() -> Iterator[None]:
         yield
 
 
-def product_error(device: torch.device) -> float:
+def matmul_error(device: torch.device) -> float:
     """The relative error of an fp32 product on this device, as measured: a driver can be set to force TF32."""
     matrix = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     found = torch.nn.functional.linear(matrix.to(device), matrix.to(device)).cpu()

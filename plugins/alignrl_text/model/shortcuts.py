@@ -16,7 +16,7 @@ from alignrl_text.model.decoders import decoding
 from alignrl_text.model.fast import attention
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.network import Network, Shortcuts, replaced_forward
-from alignrl_text.model.precision import exact_products, product_error
+from alignrl_text.model.precision import exact_matmuls, matmul_error
 from alignrl_text.sequences import Sequences
 
 TOLERANCE = 1e-4
@@ -39,7 +39,7 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def _tolerance(device: torch.device, noise: float) -> float:
-    return max(TOLERANCE, NOISE_MARGIN * max(noise, product_error(device)))
+    return max(TOLERANCE, NOISE_MARGIN * max(noise, matmul_error(device)))
 
 
 def agree(found: Tensor, expected: Tensor, noise: float = 0.0) -> bool:
@@ -109,7 +109,7 @@ def _fault(check: Callable[[], bool], otherwise: str = DIFFERS) -> str | None:
 
 def try_kernels(model: Any, compute: Callable[[], Tensor]) -> bool:
     """Keep `use_kernels` if it leaves what `compute` returns as it was."""
-    with torch.no_grad(), exact_products(), _naming_lack_of_memory():
+    with torch.no_grad(), exact_matmuls(), _naming_lack_of_memory():
         expected, undo = compute(), use_kernels(model)
         if fault := _fault(lambda: agree(compute(), expected)):
             undo()
@@ -119,7 +119,7 @@ def try_kernels(model: Any, compute: Callable[[], Tensor]) -> bool:
 def is_causal(network: Network) -> bool:
     """Whether changing a token leaves the states before it alone."""
     ids = torch.tensor([[1, 2, 3], [1, 2, 0]], device=network.device) % len(network.model.get_input_embeddings().weight)
-    with torch.no_grad(), exact_products(), _naming_lack_of_memory():
+    with torch.no_grad(), exact_matmuls(), _naming_lack_of_memory():
         first, second = network.run({"input_ids": ids}, torch.tensor([1, 4], device=ids.device), logits=False)[0]
         return agree(first, second)
 
@@ -156,7 +156,7 @@ class _Probe:
         long, short, steps = tokens(prompt_tokens), tokens(min(prompt_tokens - 1, 3)), min(new_tokens, 3)
         self.longest = Sequences([short, long, long], [tokens(steps), tokens(steps), tokens(new_tokens)])
         self.brief = Sequences([long[:6], short, long[:6]], [tokens(steps) for _ in range(3)])
-        with exact_products():
+        with exact_matmuls():
             self.longest_states = self._alone(self.longest) if packing else None
             self.exact = self._outputs()
             with sdpa_kernel(SDPBackend.MATH):  # huge attention scores make even fp32 depend on the kernel
@@ -220,7 +220,7 @@ class _Probe:
         def attempt(name: str, check: Callable[[], bool], otherwise: str = DIFFERS) -> bool:
             before = network.shortcuts
             network.shortcuts = replace(before, **{name: True})
-            with exact_products():
+            with exact_matmuls():
                 fault = _fault(check, otherwise)
             if each_as_run and not fault:
                 fault = _fault(self.holds_as_run, f"{DIFFERS} in the run's precision")

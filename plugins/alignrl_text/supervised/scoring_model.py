@@ -15,7 +15,7 @@ from alignrl_text.model.loading import load_model, save_model
 from alignrl_text.model.lora import add_lora, exportable, is_adapted, recompute_blocks, unwrapped
 from alignrl_text.model.memory import default_token_budget
 from alignrl_text.model.policy import check_trainable
-from alignrl_text.model.precision import exact_products
+from alignrl_text.model.precision import exact_matmuls
 from alignrl_text.model.sharding import shard
 from alignrl_text.model.starting_model import StartingModel
 from alignrl_text.task import TextTask
@@ -66,7 +66,7 @@ class ScoringModel:
     @contextmanager
     def in_fp32(self) -> Iterator[None]:
         """Score as plain torch would score the export."""
-        with exact_products(), self.start.unrounded(self._base_weights):
+        with exact_matmuls(), self.start.unrounded(self._base_weights):
             before, self.classifier.dtype = self.classifier.dtype, torch.float32
             try:
                 yield

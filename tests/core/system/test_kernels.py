@@ -8,7 +8,7 @@ from alignrl.system import kernels
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_linear_matches_torchs_up_to_second_derivatives(transposed, frozen, monkeypatch):
-    monkeypatch.setattr(kernels, "LARGE_PRODUCT", 1)
+    monkeypatch.setattr(kernels, "LARGE_MATMUL", 1)
     monkeypatch.setattr(kernels, "_onednn_beats_mkl", lambda: True)
     torch.manual_seed(0)
     inputs, bias = torch.randn(2, 3, 5, requires_grad=True), torch.randn(4, requires_grad=True)
@@ -38,7 +38,7 @@ def test_fp32_goes_through_onednn_only_on_amd_with_avx512(features, wins, monkey
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_linear_matches_torchs_under_autocast(transposed, monkeypatch):
-    monkeypatch.setattr(kernels, "LARGE_PRODUCT", 1)
+    monkeypatch.setattr(kernels, "LARGE_MATMUL", 1)
     torch.manual_seed(0)
     # Small whole numbers, which bf16 holds exactly.
     shapes = [(2, 3, 5), (5, 4) if transposed else (4, 5), (4,)]

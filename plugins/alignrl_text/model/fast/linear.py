@@ -30,14 +30,14 @@ def _product(layer: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
     return linear(inputs, _matrix(layer), layer.bias)
 
 
-def use_quick_products(model: nn.Module, device: torch.device) -> None:
+def use_fast_matmuls(model: nn.Module, device: torch.device) -> None:
     """Send the linear layers through `alignrl.linear`, where that is quicker than their own code."""
     if device.type == "cpu":
         for layer in linear_layers(model):
             vars(layer)["forward"] = partial(_product, layer)
 
 
-def fixed_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Callable[[Tensor], Tensor]:
+def fixed_matmul(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Callable[[Tensor], Tensor]:
     """`x @ weight.T + bias` for many small inputs and no gradient. The weight is cast and laid out once."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
     if weight.device.type != "cpu" or not has_onednn(dtype):
@@ -49,11 +49,11 @@ def fixed_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows:
 
 @contextmanager
 def fixed_weights(model: nn.Module, dtype: torch.dtype, rows: int, *, but: nn.Module | None) -> Iterator[None]:
-    """Run the linear layers through `fixed_product` while the weights stand still, as they do in sampling."""
+    """Run the linear layers through `fixed_matmul` while the weights stand still, as they do in sampling."""
     with ExitStack() as stack:
         for layer in linear_layers(model):
             if layer is not but:
-                stack.enter_context(replaced_forward(layer, fixed_product(_matrix(layer), layer.bias, dtype, rows)))
+                stack.enter_context(replaced_forward(layer, fixed_matmul(_matrix(layer), layer.bias, dtype, rows)))
         yield
 
 
