@@ -16,6 +16,7 @@ class Need(StrEnum):
     # Provided by tasks.
     ROLLOUTS = "trajectories of a differentiable policy"
     SHARED_STARTS = "several episodes from one start state"
+    CHOSEN_STARTS = "episodes from starts that it chooses"
     EPISODES = "whole episodes"
     ENTROPY = "the policy's entropy"
     REFERENCE = "a reference policy"

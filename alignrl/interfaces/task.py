@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -29,6 +29,8 @@ class Rollout:
     """Lines for `samples.jsonl`, by row of the batch."""
     warnings: list[str] = field(default_factory=list)
     """What the task has to tell the user of this batch. The loop says each once, after its own warnings."""
+    starts: dict[int, int] = field(default_factory=dict)
+    """The start of each group, by its id and over all processes, from a task that provides `Need.CHOSEN_STARTS`."""
 
 
 class Task(Component):
@@ -53,7 +55,25 @@ class Task(Component):
 
     @abstractmethod
     def collect(self, iteration: int, batch_size: int, group_size: int) -> Rollout:
-        """This process's share of a batch from the current policy. A group stays on one process."""
+        """This process's share of a batch from the current policy. A group stays on one process.
+
+        Each call gives new samples, so an iteration may make several.
+        """
+
+    def collect_from(
+        self, iteration: int, starts: Sequence[int], group_size: int = 1, *, greedy: bool = False
+    ) -> Rollout:
+        """This process's share of a group of whole episodes from each start. For `Need.CHOSEN_STARTS`.
+
+        Every process gives the same starts, and group `i` is that of `starts[i]`. A start is the index of a training
+        row, or the seed of an environment's reset. With `greedy`, each action is the likeliest.
+        """
+        raise NotImplementedError
+
+    @property
+    def start_count(self) -> int | None:
+        """How many starts there are, counted from 0. None if any seed will do."""
+        return None
 
     @abstractmethod
     def score(self, batch: Batch, needs: Set[str]) -> Scores:

@@ -4,6 +4,7 @@ import gc
 import random
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from alignrl.system.errors import UserError
 from alignrl.system.hardware import pick_device, pick_dtype
 from alignrl.system.modes import default_modes
 from alignrl.system.processes import Processes
+
+T = TypeVar("T")
 
 
 class Setup:
@@ -68,6 +71,11 @@ class Setup:
         np.random.seed(seed)
         # `torch.manual_seed` seeds every accelerator too, which a run on the CPU leaves to its caller.
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+
+    def with_fillers(self, passes: Sequence[T]) -> list[T | None]:
+        """Some work, and a None for each pass that must be run on filler: sharded processes make equally many."""
+        most = max(self.processes.gather(len(passes))) if self.sharded else len(passes)
+        return [*passes, *[None] * (most - len(passes))]
 
     @contextmanager
     def started(self) -> Iterator["Setup"]:
