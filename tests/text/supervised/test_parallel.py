@@ -9,7 +9,8 @@ from torch.testing import assert_close
 import alignrl
 from tests.processes.launch import torchrun
 from tests.runs import assert_same_run, untimed, weights
-from tests.text import test_stages, tiny
+from tests.text import tiny
+from tests.text.supervised import test_stages
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stages on two processes")]
 
