@@ -5,6 +5,7 @@ from .data import Row as Row
 from .data import read_rows as read_rows
 from .model.language_model import LanguageModel as LanguageModel
 from .model.policy import Models as Models
+from .model.sequences import Sequences as Sequences
 from .rewards.answers import find_answer as find_answer
 from .rewards.evaluation import Completion as Completion
 from .rewards.evaluation import judge as judge
@@ -15,7 +16,6 @@ from .rewards.learned import LearnedReward as LearnedReward
 from .rewards.learned import ModelReward as ModelReward
 from .rewards.length import LengthReward as LengthReward
 from .sampling.exported import TextPolicy as TextPolicy
-from .sequences import Sequences as Sequences
 from .supervised.dpo import DPO as DPO
 from .supervised.reward_model import RewardModel as RewardModel
 from .supervised.sft import SFT as SFT

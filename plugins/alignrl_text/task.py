@@ -18,13 +18,15 @@ from torch import Tensor, nn
 import alignrl
 from alignrl import Batch, Component, Metrics, Need, Rollout, Scores, Setup, State, Task, UserError
 from alignrl_text.chat import ChatTemplate, Renderer, plain_text
+from alignrl_text.chat.fitting import fit_prompts
 from alignrl_text.data import Row, mapped, read_rows
+from alignrl_text.data.cursor import shuffled_stream
+from alignrl_text.data.digest import rows_digest
 from alignrl_text.data.splits import NO_HASHES, load_trained, save_trained, split_rows
+from alignrl_text.model.sequences import Ids, Sequences, padded
 from alignrl_text.options import TextOptions
-from alignrl_text.prompts import fit_prompts, rows_digest, shuffled_stream
 from alignrl_text.rewards.evaluation import Completion, judge, titles, weighted_sums
 from alignrl_text.rewards.function import PythonReward
-from alignrl_text.sequences import Ids, Sequences, padded
 
 if TYPE_CHECKING:
     from alignrl_text.model.policy import Models
@@ -93,8 +95,8 @@ class TextTask(TextOptions, Task):
 
     def setup(self, run: Setup) -> None:
         """Read the data and the tokenizer. An algorithm that collects no rollouts calls `load_models` itself."""
+        from alignrl_text.memory import check_memory
         from alignrl_text.model.loading import context_length, load_config, load_tokenizer
-        from alignrl_text.model.memory import check_memory
 
         self.run = run
         alignrl.use_huge_pages()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from alignrl import Location, Need, Setup
 from alignrl_policy_gradient import LinearValue
-from alignrl_text.sequences import Sequences
+from alignrl_text.model.sequences import Sequences
 from alignrl_text.task import TextTask
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from alignrl_text.model.fast.linear import linear_layers, narrow_frozen_weights,
 from alignrl_text.model.loading import context_length, load_config, load_model, load_tokenizer
 from alignrl_text.model.network import autocast, replaced_forward
 from alignrl_text.model.precision import exact_matmuls
+from alignrl_text.model.sequences import Ids, padded, within_budget
 from alignrl_text.model.shortcuts import TOLERANCE, try_kernels
-from alignrl_text.sequences import Ids, padded, within_budget
 from alignrl_text.task import TextTask
 
 TOKEN_BUDGET = 1024

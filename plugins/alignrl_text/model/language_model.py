@@ -13,7 +13,7 @@ from alignrl import Need, Scores
 from alignrl_text.model.fast.linear import fixed_matmul
 from alignrl_text.model.fast.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
 from alignrl_text.model.network import Network
-from alignrl_text.sequences import Sequences
+from alignrl_text.model.sequences import Sequences
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers' name for a model's cache, and the older ones that models with code of their own still use."""

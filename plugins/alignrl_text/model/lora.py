@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from alignrl import Setup, UserError, full_tensor
+from alignrl_text.model.options import ModelOptions
+from alignrl_text.model.sequences import Ids
 from alignrl_text.model.sharding import transformer_blocks
-from alignrl_text.options import ModelOptions
-from alignrl_text.sequences import Ids
 
 COMMON_TOKENS = 128
 """A template's markers are among this many of the commonest tokens, even if the tokenizer does not list them."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from alignrl_text.model.fast.layout import Layout, micro_batches, packed_layout, padded_layout
-from alignrl_text.sequences import Sequences
+from alignrl_text.model.sequences import Sequences
 
 T = TypeVar("T")
 

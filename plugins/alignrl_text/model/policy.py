@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from alignrl import Need, Setup, UserError, digest
+from alignrl_text.model.budget import default_token_budget
 from alignrl_text.model.fast.linear import narrow_frozen_weights, use_fast_matmuls
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.loading import context_length, load_config, load_model, load_tokenizer, name_of, save_model
 from alignrl_text.model.lora import add_lora, exportable, recompute_blocks, unlearned_tokens, unwrapped, without_lora
-from alignrl_text.model.memory import default_token_budget
 from alignrl_text.model.network import Network
+from alignrl_text.model.options import ModelOptions
 from alignrl_text.model.precision import exact_matmuls
+from alignrl_text.model.sequences import Ids, Sequences
 from alignrl_text.model.sharding import evened, shard
 from alignrl_text.model.shortcuts import find_shortcuts, is_causal, use_kernels
 from alignrl_text.model.starting_model import StartingModel
-from alignrl_text.options import ModelOptions
-from alignrl_text.sequences import Ids, Sequences
 
 
 def vocabulary_size(tokenizer: Any) -> int:

@@ -17,7 +17,7 @@ from alignrl_text.model.fast import attention
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.network import Network, Shortcuts, replaced_forward
 from alignrl_text.model.precision import exact_matmuls, matmul_error
-from alignrl_text.sequences import Sequences
+from alignrl_text.model.sequences import Sequences
 
 TOLERANCE = 1e-4
 """The largest relative error of a token's state. Rounding in fp32 gives about 1e-6."""

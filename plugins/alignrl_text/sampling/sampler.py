@@ -10,8 +10,8 @@ from alignrl_text.model.decoders import Decoder, decoding
 from alignrl_text.model.fast.output_layer import blocks
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.network import Shortcuts
+from alignrl_text.model.sequences import Ids, within_budget
 from alignrl_text.model.sharding import gathered
-from alignrl_text.sequences import Ids, within_budget
 
 # Finished rows ride along until they are this share of the batch, because dropping them copies the cache.
 FINISHED_SHARE = 0.125

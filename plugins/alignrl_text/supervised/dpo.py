@@ -7,8 +7,8 @@ from torch import Tensor
 
 from alignrl import Need
 from alignrl_text.supervised.examples import Example
-from alignrl_text.supervised.language import PolicyStage
 from alignrl_text.supervised.pairs import Pairwise
+from alignrl_text.supervised.policy_stage import PolicyStage
 
 
 class DPO(PolicyStage, Pairwise):

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from alignrl import UserError
 from alignrl_text.chat import HOW_TO_FIT, batches, plain_text, refuse_huge_rows, shortened
+from alignrl_text.chat.fitting import LongPrompts
 from alignrl_text.data import Prompt, Row
-from alignrl_text.prompts import LongPrompts
-from alignrl_text.sequences import Ids
+from alignrl_text.model.sequences import Ids
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from alignrl import Algorithm, Component, Iteration, Metrics, Need, Optimizer, OptimizerOptions, Setup, State, UserError
 from alignrl_text.chat import plain_text
 from alignrl_text.data import Row
+from alignrl_text.data.cursor import shuffled_stream
 from alignrl_text.data.splits import row_hashes
 from alignrl_text.model.sharding import evened
-from alignrl_text.prompts import shuffled_stream
 from alignrl_text.supervised.examples import Encoder, Example, Fitter, pieces_of
 from alignrl_text.task import TextTask
 

@@ -17,7 +17,7 @@ import alignrl
 from alignrl import State, Task
 from alignrl_text.data import Row, as_messages
 from alignrl_text.data.splits import save_trained
-from alignrl_text.sequences import within_budget
+from alignrl_text.model.sequences import within_budget
 from alignrl_text.supervised.examples import Example, Piece, Side, longest, pieces_of
 from alignrl_text.supervised.pairs import Pairwise
 

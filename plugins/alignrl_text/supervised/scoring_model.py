@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from alignrl import Setup, digest
+from alignrl_text.model.budget import default_token_budget
 from alignrl_text.model.classifier import FORMAT_KEY, KWARGS_KEY, Classifier, TextFormat
 from alignrl_text.model.fast.linear import narrow_frozen_weights
 from alignrl_text.model.loading import load_model, save_model
 from alignrl_text.model.lora import add_lora, exportable, is_adapted, recompute_blocks, unwrapped
-from alignrl_text.model.memory import default_token_budget
 from alignrl_text.model.policy import check_trainable
 from alignrl_text.model.precision import exact_matmuls
 from alignrl_text.model.sharding import shard

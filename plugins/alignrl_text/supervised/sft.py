@@ -12,8 +12,8 @@ from alignrl import Metrics
 from alignrl_text.chat import joined
 from alignrl_text.data import Conversation, Row, is_undesirable
 from alignrl_text.supervised.examples import Example, pieces_of
-from alignrl_text.supervised.language import PolicyStage
 from alignrl_text.supervised.loop import Figures
+from alignrl_text.supervised.policy_stage import PolicyStage
 
 
 class SFT(PolicyStage):

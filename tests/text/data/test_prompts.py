@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from alignrl import UserError, digest
 from alignrl_text import ChatTemplate, Renderer
 from alignrl_text.chat import lengths
+from alignrl_text.data.digest import rows_digest
 from alignrl_text.data.splits import split_rows
-from alignrl_text.prompts import rows_digest
 from tests.text import tiny
 from tests.text.tiny import ASSISTANT, BOS, EOS, USER
 

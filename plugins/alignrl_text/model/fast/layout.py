@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alignrl_text.sequences import Sequences, padded, places_of, within_budget
+from alignrl_text.model.sequences import Sequences, padded, places_of, within_budget
 
 # Attention pads what the other layers see packed. This bounds that padding, as a multiple of the token budget.
 MAX_ATTENTION_PADDING = 4

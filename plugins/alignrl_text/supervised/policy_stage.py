@@ -1,4 +1,4 @@
-"""The stages that tune the text task's own policy: SFT and DPO."""
+"""What SFT and DPO share: they tune a language model, and complete held-out prompts with it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from alignrl import Metrics
 from alignrl_text.data import Row
-from alignrl_text.sequences import Sequences
+from alignrl_text.model.sequences import Sequences
 from alignrl_text.supervised.examples import Example, Side, longest, pieces_of
 from alignrl_text.supervised.loop import Supervised
 from alignrl_text.supervised.replies import ReplyEncoder

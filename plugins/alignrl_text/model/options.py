@@ -1,0 +1,46 @@
+"""The options of a model that is trained."""
+
+from typing import Annotated, Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from alignrl import Added, Location, Options
+
+
+class ModelOptions(Options):
+    model: Location
+    """A causal language model: a hub id or a folder."""
+    tokenizer: Location = None
+    """The model's tokenizer, if it is kept elsewhere."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits, for sampling and scoring alike."""
+    lora: PositiveInt | None = None
+    """Train a LoRA adapter of this rank in place of the model's own weights."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapter is scaled by this over its rank. When unset, twice the rank."""
+    lora_targets: list[str] | str = "all-linear"
+    """The layers to adapt, as peft's `target_modules`."""
+    lora_new_tokens: Annotated[bool, Added(before=False)] = True
+    """With LoRA in `sft` and `dpo`, also train the embeddings of the data's tokens that the model never learned."""
+    keep_frozen: Annotated[bool, Added(before=False)] = True
+    """Train only the weights of a model object that require gradients. If false, merge any adapter and train all."""
+    untie_adapted: Annotated[bool, Added(before=False)] = True
+    """Untie tied embeddings before merging an adapter that covers them. If false, the adapter changes both uses."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in one pass. It changes memory and speed, not results. When unset, sized from the model."""
+    check_memory: bool = True
+    """Refuse a model whose estimated memory is more than is free, before loading it."""
+
+    @property
+    def trains_adapter(self) -> bool:
+        return bool(self.lora) or (self.keep_frozen and hasattr(self.model, "peft_config"))
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The keywords of `load_model` for a model that is to be trained."""
+        keep_frozen = self.keep_frozen and not self.lora
+        return {"trust_remote_code": self.trust_remote_code, "keep_frozen": keep_frozen, "untie": self.untie_adapted}
