@@ -46,7 +46,7 @@ def count_parameters(source: Any, key: str, trust_remote_code: bool) -> int:
         return 0
 
 
-def estimate(options: ModelOptions, config: Any, run: Setup) -> dict[str, float]:
+def estimate(options: ModelOptions, run: Setup) -> dict[str, float]:
     """The bytes that one process needs on its device, by what takes them."""
     shards, trust = run.processes.count if run.sharded else 1, options.trust_remote_code
 
@@ -57,6 +57,7 @@ def estimate(options: ModelOptions, config: Any, run: Setup) -> dict[str, float]
         # Weights, gradients and Adam's two moments in fp32, and a cast copy. Any model first loads whole in fp32.
         return 4 * frozen + (parameters - frozen) * max(4, 16 / shards + 2)
 
+    config = load_config(options.model, "task.model", trust_remote_code=trust)
     policy = count_parameters(options.model, "task.model", trust)
     budget = options.micro_batch_tokens or default_token_budget(config, options, run.device)
     parts = {
@@ -77,9 +78,9 @@ def estimate(options: ModelOptions, config: Any, run: Setup) -> dict[str, float]
     return parts
 
 
-def check_memory(options: ModelOptions, config: Any, run: Setup) -> None:
+def check_memory(options: ModelOptions, run: Setup) -> None:
     """Refuse a run that cannot fit, since the kernel would kill it without a word."""
-    parts = estimate(options, config, run)
+    parts = estimate(options, run)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if run.device.type == "cpu" else 1
     needed, free = sum(parts.values()), free_memory(run.device) / neighbours
     if needed <= free:

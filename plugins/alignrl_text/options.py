@@ -1,15 +1,19 @@
 """The options of the text task."""
 
 from datetime import date
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from alignrl import Added, Location, Probability
 from alignrl_text.chat.fitting import LongPrompts
 from alignrl_text.model.options import ModelOptions
+from alignrl_text.model.softmax import Softmax
 
 IsoDate = Annotated[str, BeforeValidator(lambda given: date.fromisoformat(str(given)).isoformat())]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+]
 
 
 class TextOptions(ModelOptions):
@@ -29,8 +33,19 @@ class TextOptions(ModelOptions):
     """The date that a chat template prints, as in `2026-01-31`. When unset, the day on which the run begins."""
     keep_markers: Annotated[bool, Added(before=False)] = True
     """Whether rewards get a completion's special tokens, and the prefill or open tag that its prompt ends in."""
+    system: str | None = None
+    """A system prompt for every row that has none of its own. It needs a chat template."""
     max_new_tokens: PositiveInt = 64
     """The most tokens in a completion."""
+    stop: StopStrings = []
+    """A completion also ends once it holds one of these strings. Its text keeps the string, and nothing after it."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits of the policy that samples. The losses of `sft` and `dpo` do not use it."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens. RL then trains that truncated policy, which is slower to score."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the fewest likeliest tokens that have this much probability, after `top_k`. RL then trains that
+    truncated policy, which is slower to score."""
     max_prompt_tokens: PositiveInt | None = None
     """The most tokens in a prompt. When unset, whatever leaves room for the completion in the model's context."""
     long_prompts: LongPrompts = "error"
@@ -43,3 +58,17 @@ class TextOptions(ModelOptions):
     """What is held out: a `conversation` with the rows of all its turns, or each `prompt` as it is after any cut."""
     eval_samples: PositiveInt = 128
     """Completions in an evaluation."""
+    eval_group_size: PositiveInt = 1
+    """How many of an evaluation's completions share each prompt. With more than one, a 0/1 reward also gives pass@k."""
+    eval_greedy: bool = False
+    """Evaluate with the likeliest token at each step. When false, tokens are sampled as in training."""
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.eval_greedy and self.eval_group_size > 1:
+            raise ValueError("eval_greedy gives one completion for each prompt, so eval_group_size must be 1.")
+        return self
+
+    @property
+    def softmax(self) -> Softmax:
+        return Softmax(self.temperature, self.top_k, self.top_p)

@@ -1,6 +1,6 @@
 """Values for text: a head on the policy, and a separate critic."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +8,19 @@ from torch import Tensor, nn
 from alignrl import Location, Need, Setup
 from alignrl_policy_gradient import LinearValue
 from alignrl_text.model.sequences import Sequences
-from alignrl_text.task import TextTask
 
 if TYPE_CHECKING:
     from alignrl_text.model.network import Network
+    from alignrl_text.model.policy import Policy
 
 PROMPT_WEIGHT = 0.5
 """The weight of the state that ends the prompt, beside the mean of the completion's states so far."""
+
+
+class _HasTokens(Protocol):
+    """A task that provides `Need.TOKENS`."""
+
+    policy: "Policy"
 
 
 def _unit_variance(states: Tensor) -> Tensor:
@@ -78,8 +84,7 @@ class Critic(_TextValue):
     head, which least squares then scales and corrects."""
 
     def _load(self, run: Setup) -> "Network":
-        assert isinstance(run.task, TextTask)
-        self.trunk, self.own_head = run.task.models.trunk(self.model, "value.model")
+        self.trunk, self.own_head = cast(_HasTokens, run.task).policy.trunk(self.model, "value.model")
         return self.trunk
 
     def network(self, run: Setup, outputs: int) -> nn.Module:

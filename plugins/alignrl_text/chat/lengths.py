@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from alignrl import UserError
 from alignrl_text.chat.text import batches, plain_text
 from alignrl_text.data import Prompt, Row, as_messages, selected, tools_of
-from alignrl_text.model.sequences import Ids
+from alignrl_text.episode import Ids
 
 ALWAYS_COUNTED = 2000
 """`token_counts` is exact for this many of the longest prompts."""

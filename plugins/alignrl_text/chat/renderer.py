@@ -11,7 +11,7 @@ from alignrl_text.chat.replies import write_reply
 from alignrl_text.chat.template import ChatTemplate, ends_in_prefill, history_before
 from alignrl_text.chat.text import plain_text, reasoning_of, tokenize
 from alignrl_text.data import Prompt, Row, as_messages
-from alignrl_text.model.sequences import Ids
+from alignrl_text.episode import Ids
 
 DECODING_CONTEXT = 8
 TEXT_PARTS = ("prompt", "completion", "chosen")

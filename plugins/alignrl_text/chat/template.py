@@ -22,6 +22,7 @@ NO_TEXT_BESIDE_CALLS = "The chat template has no place for text beside a tool ca
 class ChatTemplate:
     """A tokenizer's chat template. `kwargs` are its variables, and a row's own `chat_template_kwargs` win over them.
 
+    `system` opens every conversation that has no system turn.
     A part of a row that the template cannot show is an error if `strict`, and else is told to `say`.
     With `literal`, messages reach the template as they are, and the row's other columns do not.
     """
@@ -31,12 +32,14 @@ class ChatTemplate:
         tokenizer: Any,
         kwargs: Mapping[str, Any] = {},
         *,
+        system: str | None = None,
         today: Callable[[], date] = date.today,
         say: Callable[[str], None] = lambda text: None,
         strict: bool = True,
         literal: bool = False,
     ) -> None:
         self.tokenizer, self.strict, self.literal = tokenizer, strict and not literal, literal
+        self.system = system
         self.exists = tokenizer.chat_template is not None
         self._say, self._said = say, set[str]()
         self._source = str(tokenizer.chat_template or "")
@@ -83,6 +86,11 @@ class ChatTemplate:
 
     def without_template(self, row: Row) -> None:
         """Account for the variables of a row that is read as plain text."""
+        if self.system:
+            raise UserError(
+                "task.system needs a chat template, and these prompts are read as plain text. Use a chat model with "
+                "task.chat=auto, or write the instructions into the prompts."
+            )
         variables = self.variables(row)
         if variables.get("tools") and self.strict:
             raise UserError(
@@ -107,7 +115,13 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: Variables, **mode: bool) -> str:
         """The template's text, unchecked."""
+        messages = self._with_system(messages)
         return self._apply(messages if self.literal else self.dialect.adapted(messages), variables | mode)
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        if not self.system or any(turn["role"] in ("system", "developer") for turn in messages):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
 
     def prompt(self, messages: list[Message], variables: Variables, *, new_turn: bool = False) -> str:
         """The text that the model reads before it writes. A prefill is continued, unless a `new_turn` is asked for."""
@@ -142,6 +156,7 @@ class ChatTemplate:
         """
         if self.literal:
             return
+        messages = self._with_system(messages)
         calling = (turn for turn in messages if turn.get("tool_calls"))
         if self.dialect.misplaces_call_text and any(self.dialect.split(turn)[2].strip() for turn in calling):
             self.note(NO_TEXT_BESIDE_CALLS)

@@ -1,29 +1,34 @@
-"""The order in which a run takes its rows."""
+"""The order in which a run takes its rows, and how far it has come."""
 
-from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from alignrl import Setup
-
-T = TypeVar("T")
+from alignrl import Setup, State
 
 
-def shuffled_stream(rows: Sequence[T], run: Setup) -> Callable[[int, int], list[T]]:
-    """A function from an iteration and a count to that iteration's rows. Each epoch has its own order.
+class Cursor:
+    """Indices of `size` rows without end, in a new order for each epoch."""
 
-    The position follows from the iteration, so there is nothing to save for a resume.
-    """
+    def __init__(self, size: int, run: Setup) -> None:
+        self.size = size
+        self._order = lru_cache(maxsize=2)(lambda epoch: run.rng("data order", epoch).permutation(size))
+        self.load_state({"iteration": 0, "start": 0, "position": 0})
 
-    @lru_cache(maxsize=2)
-    def order(epoch: int) -> NDArray[np.int64]:
-        return run.rng("data order", epoch).permutation(len(rows))
+    def take(self, iteration: int, count: int) -> list[int]:
+        """The next indices. An iteration may ask several times."""
+        if iteration != self._iteration:
+            if iteration != self._iteration + 1:  # nothing is known of those before, so each is taken to be like it
+                self.position = (iteration - 1) * count
+            self._start = self.position
+        elif self._is_restored:  # the run was saved in the middle of this iteration, which now begins again
+            self.position = self._start
+        self._iteration, self._is_restored = iteration, False
+        places = (divmod(place, self.size) for place in range(self.position, self.position + count))
+        self.position += count
+        return [int(self._order(epoch)[index]) for epoch, index in places]
 
-    def take(iteration: int, count: int) -> list[T]:
-        places = (divmod(place, len(rows)) for place in range((iteration - 1) * count, iteration * count))
-        return [rows[order(epoch)[index]] for epoch, index in places]
+    def state(self) -> State:
+        return {"iteration": self._iteration, "start": self._start, "position": self.position}
 
-    return take
+    def load_state(self, state: State) -> None:
+        self._iteration, self._start, self.position = state["iteration"], state["start"], state["position"]
+        self._is_restored = True

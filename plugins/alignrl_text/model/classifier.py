@@ -21,15 +21,18 @@ from alignrl_text.model.fast.linear import linear_layers, narrow_frozen_weights,
 from alignrl_text.model.loading import context_length, load_config, load_model, load_tokenizer
 from alignrl_text.model.network import autocast, replaced_forward
 from alignrl_text.model.precision import exact_matmuls
-from alignrl_text.model.sequences import Ids, padded, within_budget
+from alignrl_text.episode import Ids
+from alignrl_text.model.sequences import padded, within_budget
 from alignrl_text.model.shortcuts import TOLERANCE, try_kernels
-from alignrl_text.task import TextTask
+from alignrl_text.corpus import CORPUS, corpus_of
 
 TOKEN_BUDGET = 1024
 FORMAT_KEY = "alignrl_text_format"
 """Where a model's config records the `TextFormat` that it was trained on."""
 KWARGS_KEY = "alignrl_chat_template_kwargs"
 """Where it records the variables that its chat template was given."""
+SYSTEM_KEY = "alignrl_system"
+"""Where it records `task.system`."""
 TextFormat = Literal["template", "lines", "joined", "plain"]
 """How a prompt and its completion become one text: in the chat template, a turn to a line, or end to end.
 `plain` is one of the last two, whichever suits the text."""
@@ -61,7 +64,7 @@ class Classifier(nn.Module):
     def __init__(self, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype, *, chat: bool) -> None:
         super().__init__()
         self.model, self.tokenizer, self.chat = model.to(device).eval(), tokenizer, chat
-        self.template = self._template()
+        self.template = ChatTemplate(tokenizer, self._variables, system=self._system, strict=False)
         self.appends_eos: Literal["plain"] | bool = False
         """Whether texts end in the end-of-text token: all, none, or those that no chat template wrote."""
         self.context = context_length(model.config, tokenizer)
@@ -91,14 +94,20 @@ class Classifier(nn.Module):
         tokenizer = load_tokenizer(tokenizer or source, key, trust_remote_code=trust_remote_code)
         if run is None:
             return cls(model, tokenizer, torch.device("cpu"), torch.float32, chat=False)
-        if not isinstance(task := run.task, TextTask):
+        if CORPUS not in run.task.provided():
             return cls(model, tokenizer, run.device, run.dtype, chat=False)
-        loaded = cls(model, tokenizer, run.device, run.dtype, chat=task.uses_chat)
-        loaded.template = loaded._template(today=task.today, say=run.say, literal=task.data_version == 1)
+        corpus = corpus_of(run)
+        loaded = cls(model, tokenizer, run.device, run.dtype, chat=corpus.renderer.chat)
+        loaded.template = corpus.template(tokenizer, loaded._variables, loaded._system, strict=False)
         return loaded
 
-    def _template(self, **options: Any) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, getattr(self.model.config, KWARGS_KEY, {}), strict=False, **options)
+    @property
+    def _variables(self) -> dict[str, Any]:
+        return getattr(self.model.config, KWARGS_KEY, {})
+
+    @property
+    def _system(self) -> str | None:
+        return getattr(self.model.config, SYSTEM_KEY, None)
 
     def frozen(self) -> Self:
         self.requires_grad_(False)

@@ -11,7 +11,8 @@ from alignrl_text.model.fast.cache import SharedCache
 from alignrl_text.model.fast.layout import one_row, packed_layout, padded_layout
 from alignrl_text.model.fast.linear import fixed_weights
 from alignrl_text.model.language_model import LanguageModel
-from alignrl_text.model.sequences import Ids, Sequences, padded
+from alignrl_text.episode import Ids
+from alignrl_text.model.sequences import Sequences, padded
 
 Predictor = Callable[..., tuple[Tensor, Any]]
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from alignrl import Need, Scores
+from alignrl import Need, Scores, linear
 from alignrl_text.model.fast.linear import fixed_matmul
 from alignrl_text.model.fast.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
-from alignrl_text.model.network import Network
+from alignrl_text.model.network import Network, autocast
+from alignrl_text.model.softmax import Softmax
 from alignrl_text.model.sequences import Sequences
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -20,13 +21,13 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class LanguageModel(Network):
-    """softmax(logits / temperature) over the tokenizer's ids. The model's generation config has no say."""
+    """`softmax` of the logits of the tokenizer's ids. The model's generation config has no say."""
 
     def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, vocabulary: int, temperature: float
+        self, model: Any, device: torch.device, dtype: torch.dtype, vocabulary: int, softmax: Softmax
     ) -> None:
         super().__init__(model, device, dtype)
-        self.vocabulary, self.temperature = min(vocabulary, len(self.head.weight)), temperature
+        self.vocabulary, self.softmax = min(vocabulary, len(self.head.weight)), softmax
         takes = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in takes), CACHE_NAMES[0])
 
@@ -34,14 +35,14 @@ class LanguageModel(Network):
         weight, bias = self.head.weight, self.head.bias
         # A slice's backward pass copies the whole matrix, so take one only where it drops rows.
         weight = weight if len(weight) == self.vocabulary else weight[: self.vocabulary]
-        return weight, None if bias is None else bias[: self.vocabulary] / self.temperature
+        return weight, None if bias is None else bias[: self.vocabulary] / self.softmax.temperature
 
     def own_logits(self, output: Any) -> Tensor:
         logits: Tensor = output.logits[0, :, : self.vocabulary]
-        return logits.float() / self.temperature
+        return logits.float() / self.softmax.temperature
 
     def micro_batches(self, sequences: Sequences, budget: int) -> list[list[int]]:
-        if not self.shortcuts.linear_head:  # a part's logits then exist all at once, in fp32
+        if self.softmax.truncates or not self.shortcuts.linear_head:  # a pass's logits then exist all at once, in fp32
             budget = min(budget, KEPT_BYTES // (4 * self.vocabulary))
         return super().micro_batches(sequences, budget)
 
@@ -56,14 +57,22 @@ class LanguageModel(Network):
 
     def _score(self, sequences: Sequences, entropy: bool) -> tuple[Tensor, Tensor | None, Tensor]:
         layout, targets = self.lay_out(sequences), sequences.targets(self.device)
-        if self.shortcuts.linear_head:
+        if self.shortcuts.linear_head and not self.softmax.truncates:
             with self._sparse_tied_lookup():
                 hidden, _ = self.run(layout.inputs, layout.predicting, logits=False)
-            scaled = hidden / self.temperature
+            scaled = hidden / self.softmax.temperature
             return *token_logprobs(scaled, *self._output_layer(), targets, self.dtype, entropy=entropy), hidden
-        hidden, output = self.run(layout.inputs, layout.predicting, logits=True)
-        logprobs = self.own_logits(output).log_softmax(-1)
+        hidden, output = self.run(layout.inputs, layout.predicting, logits=not self.shortcuts.linear_head)
+        logits = self._centred_logits(hidden) if self.shortcuts.linear_head else self.own_logits(output)
+        logprobs = self.softmax.truncated(logits, targets).log_softmax(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy_of(logprobs) if entropy else None, hidden
+
+    def _centred_logits(self, hidden: Tensor) -> Tensor:
+        """As the sampler computes them, so that both cut the same tail."""
+        weight, bias = self._output_layer()
+        centre = OutputMatrix(weight, self.dtype).centre
+        with autocast(self.device, self.dtype):
+            return linear(hidden / self.softmax.temperature, weight if centre is None else weight - centre, bias).float()
 
     @contextmanager
     def _sparse_tied_lookup(self) -> Iterator[None]:
@@ -84,14 +93,14 @@ class LanguageModel(Network):
 
     def next_token_logits(self, rows: int) -> Callable[..., tuple[Tensor, Any]]:
         """A function of `run`'s arguments that gives logits and the cache. It holds until the weights change."""
-        product = None
+        matmul = None
         if self.shortcuts.linear_head:
             weight, bias = self._output_layer()
-            product = fixed_matmul(OutputMatrix(weight, self.dtype).whole(), bias, self.dtype, rows)
+            matmul = fixed_matmul(OutputMatrix(weight, self.dtype).whole(), bias, self.dtype, rows)
 
         def logits(inputs: dict[str, Any], positions: Tensor | None = None) -> tuple[Tensor, Any]:
-            hidden, output = self.run(inputs, positions, logits=product is None)
-            found = self.own_logits(output) if product is None else product(hidden / self.temperature)
+            hidden, output = self.run(inputs, positions, logits=matmul is None)
+            found = self.own_logits(output) if matmul is None else matmul(hidden / self.softmax.temperature)
             return found, next((part for name, part in output.items() if name in CACHE_NAMES), None)
 
         return logits

@@ -193,3 +193,15 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, torc
         if generation is not None:
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)
+
+
+def vocabulary_size(tokenizer: Any) -> int:
+    return int(max(tokenizer.get_vocab().values())) + 1
+
+
+def stop_ids(model: Any, tokenizer: Any) -> set[int]:
+    """Every id that the tokenizer or the generation config calls the end; if the latter has none, the model's."""
+    sources = (tokenizer, getattr(model, "generation_config", None), model.config.get_text_config())
+    found = [getattr(source, "eos_token_id", None) for source in sources]
+    found = found if found[1] is None else found[:2]  # a config's id may be only its class's default
+    return {token for ids in found if ids is not None for token in ([ids] if isinstance(ids, int) else ids)}

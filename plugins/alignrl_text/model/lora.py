@@ -1,4 +1,4 @@
-"""Training with less memory: LoRA adapters, and recomputing layers in the backward pass."""
+"""LoRA adapters, through peft: adding, loading, switching off and merging them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from alignrl import Setup, UserError, full_tensor
 from alignrl_text.model.options import ModelOptions
-from alignrl_text.model.sequences import Ids
+from alignrl_text.episode import Ids
 from alignrl_text.model.sharding import transformer_blocks
 
 COMMON_TOKENS = 128
@@ -129,49 +129,3 @@ def without_lora(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
-
-
-def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    return {name: full_tensor(weight) for name, weight in model.named_parameters() if weight.requires_grad}
-
-
-def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """A sharded model's `state_dict` in full, with tied weights still tied. Every process must call this."""
-    tensors = model.state_dict(keep_vars=True)
-    full = {id(tensor): full_tensor(tensor).cpu() for tensor in tensors.values()}
-    return {name: full[id(tensor)] for name, tensor in tensors.items()}
-
-
-def exportable(
-    model: Any,
-    start: Callable[[], Any],
-    options: ModelOptions,
-    run: Setup,
-    tokens: Sequence[int] = (),
-    *,
-    trunk: bool = False,
-) -> tuple[Any, dict[str, Tensor] | None]:
-    """A plain model to save, and its weights if it holds only shards. Every process must call this.
-
-    Frozen weights may be in bf16 by now, so the trained ones are then folded into a fresh copy of the `start`.
-    `trunk` says that `task.lora` adapts only the base model under the head.
-    """
-    if not options.trains_adapter and all(weight.requires_grad for weight in model.parameters()):
-        return model, full_state_dict(model) if run.sharded else None
-    trained, adapted = trained_weights(model), start()
-    plain = unwrapped(adapted)
-    if options.lora:
-        adapted = add_lora(plain.base_model if trunk else plain, options, tokens)
-    plain.load_state_dict(trained, strict=False)
-    merged(adapted)
-    return plain, None
-
-
-def recompute_blocks(model: nn.Module) -> None:
-    """transformers' own switch acts only in training mode, which would bring dropout back."""
-    for block in transformer_blocks(model):
-        block.forward = partial(_recomputed, block.forward)
-
-
-def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
-    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False, preserve_rng_state=False)

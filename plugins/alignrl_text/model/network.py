@@ -63,19 +63,13 @@ class Network(nn.Module):
         """Do some work with the weights. Under FSDP they exist only inside this call."""
         return work(*arguments)
 
-    @contextmanager
-    def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
-        before, self.dtype = self.dtype, dtype
-        try:
-            yield
-        finally:
-            self.dtype = before
-
     def lay_out(self, sequences: Sequences) -> Layout:
-        return (packed_layout if self.shortcuts.packing else padded_layout)(sequences, self.device)
+        layout = (packed_layout if self.shortcuts.packing else padded_layout)(sequences, self.device)
+        return Layout(layout.inputs, sequences.only_written(layout.predicting))
 
     def micro_batches(self, sequences: Sequences, budget: int) -> list[list[int]]:
-        return micro_batches(sequences, budget, packed=self.shortcuts.packing)
+        packed = self.shortcuts.packing
+        return micro_batches(sequences.stand_ins(share_prompts=packed), budget, packed=packed)
 
     def hidden_states(self, sequences: Sequences) -> Tensor:
         """`[N, T, width]`: the last layer's state at the position that predicts each completion token."""
@@ -108,6 +102,17 @@ class Network(nn.Module):
             with replaced_forward(self.head, only_picked):
                 output = self.model(**inputs)
             return picked[0].float(), output
+
+
+@contextmanager
+def replaced(module: nn.Module, **attributes: Any) -> Iterator[None]:
+    """Give a module other settings for a while, such as the `dtype` that it computes in."""
+    before = {name: getattr(module, name) for name in attributes}
+    vars(module).update(attributes)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
 
 
 @contextmanager

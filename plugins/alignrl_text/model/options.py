@@ -14,8 +14,6 @@ class ModelOptions(Options):
     """The model's tokenizer, if it is kept elsewhere."""
     trust_remote_code: bool = False
     """Let the model's repository run its own code."""
-    temperature: PositiveFloat = 1.0
-    """Divides the logits, for sampling and scoring alike."""
     lora: PositiveInt | None = None
     """Train a LoRA adapter of this rank in place of the model's own weights."""
     lora_alpha: PositiveFloat | None = None

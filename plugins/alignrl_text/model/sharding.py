@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from alignrl import Setup
+from alignrl import full_tensor
 
 if TYPE_CHECKING:
     from alignrl_text.model.network import Network
@@ -33,10 +33,11 @@ def shard(network: Any, processes: int) -> None:
         sharded.set_force_sum_reduction_for_comms(True)
 
 
-def evened(parts: list[list[int]], run: Setup) -> list[list[int]]:
-    """Sharded processes must make equally many passes, so those with fewer parts get empty ones to run a filler for."""
-    passes = max(run.processes.gather(len(parts))) if run.sharded else len(parts)
-    return parts + [[]] * (passes - len(parts))
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """A sharded model's `state_dict` in full, with tied weights still tied. Every process must call this."""
+    tensors = model.state_dict(keep_vars=True)
+    full = {id(tensor): full_tensor(tensor).cpu() for tensor in tensors.values()}
+    return {name: full[id(tensor)] for name, tensor in tensors.items()}
 
 
 @contextmanager

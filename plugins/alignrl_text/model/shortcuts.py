@@ -15,7 +15,7 @@ from alignrl import UserError
 from alignrl_text.model.decoders import decoding
 from alignrl_text.model.fast import attention
 from alignrl_text.model.language_model import LanguageModel
-from alignrl_text.model.network import Network, Shortcuts, replaced_forward
+from alignrl_text.model.network import Network, Shortcuts, replaced, replaced_forward
 from alignrl_text.model.precision import exact_matmuls, matmul_error
 from alignrl_text.model.sequences import Sequences
 
@@ -161,7 +161,7 @@ class _Probe:
             self.exact = self._outputs()
             with sdpa_kernel(SDPBackend.MATH):  # huge attention scores make even fp32 depend on the kernel
                 self.noise = max(self._own_errors().values())
-        with network.computing_in(dtype):
+        with replaced(network, dtype=dtype):
             self.own_errors = self._own_errors()
 
     def _own_errors(self) -> dict[str, float]:
@@ -205,7 +205,7 @@ class _Probe:
         It takes medians, since rounding alone can send a token to another expert.
         """
         network, shortcuts = self.network, self.network.shortcuts
-        with network.computing_in(self.dtype):
+        with replaced(network, dtype=self.dtype):
             errors = {"states": _errors(network.hidden_states(self.brief), self.exact["states"])}
             if isinstance(network, LanguageModel):
                 rows = ALIKE if shortcuts.cache and not shortcuts.left_padding else UNEVEN

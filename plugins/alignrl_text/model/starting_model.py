@@ -17,15 +17,11 @@ from alignrl import UserError, digest
 from alignrl_text.model.loading import hub_revision
 
 
-def weights_digest(model: Any) -> str:
-    return digest(model.parameters())
-
-
 class StartingModel:
     """Gives fp32 copies of a model as it was loaded: for the reference, a critic and the export, maybe hours later."""
 
     def __init__(
-        self, model: Any, source: Any, load: Callable[..., Any], digest_of: Callable[[Any], str] = weights_digest
+        self, model: Any, source: Any, load: Callable[..., Any], digest_of: Callable[[Any], str]
     ) -> None:
         """`load` made the model from the source, and takes a `revision`."""
         self.digest, self._digest_of = digest_of(model), digest_of

@@ -8,25 +8,14 @@ from numbers import Real
 from statistics import fmean
 from typing import Any, cast
 
-from alignrl import Reward, RewardError, UserError, describe
+from alignrl import Processes, Reward, RewardError, UserError, describe
 from alignrl_text.chat import plain_text
-from alignrl_text.data import Row, as_messages
+from alignrl_text.data import as_messages
+from alignrl_text.data.digest import rows_digest
+from alignrl_text.episode import Episode
 
 MAX_SCORE = 1e30
 """Anything larger would overflow fp32 on its way into a loss."""
-
-
-@dataclass
-class Completion:
-    row: Row
-    prompt_ids: list[int]
-    ids: list[int]
-    text: str
-    finished: bool
-    rewards: dict[str, float | None]
-    """Each reward's own score, by its title."""
-    reward: float | None = None
-    """Their weighted sum, or None if none applied."""
 
 
 def titles(rewards: Sequence[Reward]) -> list[str]:
@@ -34,17 +23,22 @@ def titles(rewards: Sequence[Reward]) -> list[str]:
     return [r.title if counts[r.title] == 1 else f"{r.title}.{index}" for index, r in enumerate(rewards)]
 
 
-def judge(rewards: Sequence[Reward], completions: list[Completion]) -> None:
-    """Fill in the completions' scores."""
-    if not completions:
-        return
-    for reward, title in zip(rewards, titles(rewards), strict=True):
-        for completion, score in zip(completions, _ask(reward, completions), strict=True):
-            completion.rewards[title] = score
-    prompts = [tuple(done.prompt_ids) for done in completions]
-    sums = weighted_sums(rewards, [done.rewards for done in completions], prompts)
-    for completion, total in zip(completions, sums, strict=True):
-        completion.reward = total
+def with_rewards(episodes: list[Episode], rewards: Sequence[Reward], processes: Processes) -> list[Episode]:
+    """The episodes, each paid the weighted sum of its scores. Every process calls this with its own."""
+    scores: list[dict[str, float | None]] = [{} for _ in episodes]
+    with processes.together():
+        for reward, title in zip(rewards, titles(rewards), strict=True) if episodes else ():
+            for own, score in zip(scores, _ask(reward, episodes), strict=True):
+                own[title] = score
+    shares = processes.gather(scores)
+    everyone = [own for share in shares for own in share]
+    rows: Sequence[Hashable] = range(len(everyone))
+    if any(None in own.values() for own in everyone):
+        # A missing score changes the totals of its row's other samples, which other processes may hold.
+        mine = [(rows_digest([one.row]), tuple(one.turns[0].observation_ids)) for one in episodes]
+        rows = [row for share in processes.gather(mine) for row in share]
+    totals = weighted_sums(rewards, everyone, rows)[sum(map(len, shares[: processes.rank])) :]
+    return [episode.rewarded(total, own) for episode, own, total in zip(episodes, scores, totals, strict=False)]
 
 
 def weighted_sums(
@@ -73,7 +67,7 @@ def weighted_sums(
     return [totals.get(at) for at in range(len(scores))]
 
 
-def _call(reward: Reward, completions: list[Completion]) -> Any:
+def _call(reward: Reward, completions: list[Episode]) -> Any:
     # Fresh copies, so that a function that edits its arguments changes neither the data nor the batch.
     names = dict.fromkeys(name for done in completions for name in done.row if name not in ("prompts", "completions"))
     columns = {name: [_copied(done.row.get(name)) for done in completions] for name in names}
@@ -81,7 +75,7 @@ def _call(reward: Reward, completions: list[Completion]) -> Any:
         done.text if isinstance(done.row["prompt"], str) else as_messages(done.text, "assistant")
         for done in completions
     ]
-    columns["completion_ids"] = [list(done.ids) for done in completions]
+    columns["completion_ids"] = [done.action_ids for done in completions]
     return reward.score(columns.pop("prompt"), texts, **columns)
 
 
@@ -89,14 +83,14 @@ def _copied(value: Any) -> Any:
     return copy.deepcopy(value) if isinstance(value, list | dict) else value
 
 
-def _shown(completion: Completion) -> str:
+def _shown(completion: Episode) -> str:
     return f"the prompt {plain_text(completion.row['prompt'])!r:.80} with the completion {completion.text!r:.200}"
 
 
-def _culprit(reward: Reward, completions: list[Completion], error: BaseException) -> str:
+def _culprit(reward: Reward, completions: list[Episode], error: BaseException) -> str:
     """Find by halving a sample that is enough to raise the error."""
 
-    def fails(part: list[Completion]) -> bool:
+    def fails(part: list[Episode]) -> bool:
         try:
             _call(reward, part)
         except (Exception, SystemExit) as again:
@@ -112,7 +106,7 @@ def _culprit(reward: Reward, completions: list[Completion], error: BaseException
     return _shown(completions[0])
 
 
-def _ask(reward: Reward, completions: list[Completion]) -> list[float | None]:
+def _ask(reward: Reward, completions: list[Episode]) -> list[float | None]:
     who = f"The reward '{reward.title}'"
     try:
         answer = _call(reward, completions)

@@ -11,7 +11,7 @@ from alignrl_text.chat import plain_text
 from alignrl_text.data import Prompt, Row, is_undesirable
 from alignrl_text.data.cells import decoded, follow, is_empty, locate, without_arrays
 from alignrl_text.rewards.answers import Expected, Search
-from alignrl_text.task import TextTask
+from alignrl_text.corpus import CORPUS, corpus_of
 
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution", "completion")
 
@@ -20,6 +20,7 @@ class ExactMatch(Reward):
     """1 if the completion's final answer equals the row's, and else 0. Mathematics is compared by value."""
 
     name = "exact-match"
+    needs = {*Reward.needs, CORPUS}
 
     column: str | None = None
     """The answer's column, or a dotted path into one. When unset, the first of `answer`, `ground_truth`,
@@ -28,14 +29,13 @@ class ExactMatch(Reward):
     """Where the answer may stand: `anywhere`, only after `####` or another mark, or as the `whole` completion."""
 
     def setup(self, run: Setup) -> None:
-        task = run.task
-        assert isinstance(task, TextTask)
-        for rows in (task.split.train, task.split.held_out):
+        split, options = corpus_of(run).split, corpus_of(run).options
+        for rows in (split.train, split.held_out):
             if all(self._answer(row) is None for row in rows):
                 raise self._no_answers(rows)
-        if task.data_version > 1:  # a run that began without this check must go on
-            for row in chain(task.split.train, task.split.held_out):
-                self._check_length(row, task.max_new_tokens)
+        if options.data_version > 1:  # a run that began without this check must go on
+            for row in chain(split.train, split.held_out):
+                self._check_length(row, options.max_new_tokens)
 
     def _no_answers(self, rows: Sequence[Row]) -> UserError:
         names = {name for row in rows for name in _paths(row)} - {"prompt"}

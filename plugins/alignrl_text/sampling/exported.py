@@ -11,18 +11,21 @@ from alignrl import UserError
 from alignrl_text.chat import ChatTemplate, Renderer
 from alignrl_text.data import Prompt
 from alignrl_text.model.language_model import LanguageModel
-from alignrl_text.model.loading import context_length, load_model, load_tokenizer
-from alignrl_text.model.policy import stop_ids, vocabulary_size
+from alignrl_text.model.loading import context_length, load_model, load_tokenizer, stop_ids, vocabulary_size
 from alignrl_text.model.shortcuts import find_shortcuts
-from alignrl_text.sampling.sampler import sample
+from alignrl_text.model.softmax import Softmax
+from alignrl_text.sampling.completer import Completer
+from alignrl_text.sampling.sampler import Sampler
 
 CACHE_TOKENS = 16384
 PROBE_TOKENS = 8
-GREEDY_TEMPERATURE = 1e-6
 
 
 class TextPolicy:
-    """`model` and `tokenizer` are the plain transformers objects, on the CPU until you move the model."""
+    """`model` and `tokenizer` are the plain transformers objects, on the CPU until you move the model.
+
+    The keywords are the text task's options of the same names.
+    """
 
     def __init__(
         self,
@@ -30,36 +33,36 @@ class TextPolicy:
         *,
         chat: str | bool = "auto",
         chat_template_kwargs: Mapping[str, Any] = {},
+        system: str | None = None,
+        stop: Sequence[str] = (),
+        top_k: int | None = None,
+        top_p: float = 1.0,
         keep_markers: bool = True,
         trust_remote_code: bool = False,
     ) -> None:
         self.model = load_model(str(folder), AutoModelForCausalLM, "task.model", trust_remote_code=trust_remote_code)
         self.tokenizer = load_tokenizer(str(folder), "task.model", trust_remote_code=trust_remote_code)
-        template = ChatTemplate(self.tokenizer, chat_template_kwargs)
-        self._renderer = Renderer(template, chat=chat is not False and template.exists)
-        self._keep_markers = keep_markers
-        self._sampler = LanguageModel(
-            self.model, self.model.device, torch.float32, vocabulary_size(self.tokenizer), 1.0
-        )
+        template = ChatTemplate(self.tokenizer, chat_template_kwargs, system=system)
+        self._completer = Completer(Renderer(template, chat=chat is not False and template.exists), stop, keep_markers)
+        self._truncation = top_k, top_p
+        vocabulary = vocabulary_size(self.tokenizer)
+        self._network = LanguageModel(self.model, self.model.device, torch.float32, vocabulary, Softmax())
         tokens = min(PROBE_TOKENS, context_length(self.model.config) // 2)
-        find_shortcuts(self._sampler, tokens, tokens, packing=False)
+        find_shortcuts(self._network, tokens, tokens, packing=False)
 
     def generate(self, prompts: Sequence[Prompt], max_new_tokens: int = 64, temperature: float = 1.0) -> list[str]:
-        """A completion for each prompt, from the plain softmax. At temperature 0 each token is the likeliest."""
+        """A completion for each prompt. At temperature 0 each token is the likeliest."""
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts; for one prompt, use act")
-        self._sampler.device, self._sampler.temperature = self.model.device, max(temperature, GREEDY_TEMPERATURE)
-        renderer, rows = self._renderer, [{"prompt": prompt} for prompt in prompts]
-        stops, encoded = stop_ids(self.model, self.tokenizer) | renderer.stop_ids(rows), renderer.encode(rows)
-        longest, context = max(map(len, encoded), default=0), context_length(self.model.config)
+        network, renderer, greedy = self._network, self._completer.renderer, temperature <= 0
+        network.device, network.softmax = self.model.device, Softmax(1.0 if greedy else temperature, *self._truncation)
+        rows = [{"prompt": prompt} for prompt in prompts]
+        longest, context = max(map(len, renderer.encode(rows)), default=0), context_length(self.model.config)
         if longest >= context:
             raise UserError(f"A prompt has {longest} tokens, and the model reads {context}.")
+        sampler = Sampler(network, stop_ids(self.model, self.tokenizer) | renderer.stop_ids(rows), CACHE_TOKENS, greedy)
         uniforms = torch.rand(len(prompts), min(max_new_tokens, context - longest))
-        sampled = sample(self._sampler, encoded, uniforms, stops, CACHE_TOKENS)
-        return [
-            renderer.decode(prompt, prompt_ids, ids[:-1] if ids[-1] in stops else ids, keep_markers=self._keep_markers)
-            for prompt, prompt_ids, ids in zip(prompts, encoded, sampled, strict=True)
-        ]
+        return [episode.text for episode in self._completer.complete(sampler, rows, range(len(rows)), uniforms)]
 
     def act(self, prompt: Prompt, max_new_tokens: int = 64, temperature: float = 1.0) -> str:
         if not isinstance(prompt, str) and any(isinstance(turn, str | list) for turn in prompt):

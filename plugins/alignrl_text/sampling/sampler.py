@@ -1,16 +1,17 @@
-"""Sampling completions from a language model."""
+"""Token ids in, token ids and log-probs out. The sampler knows nothing of chat or rewards."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from alignrl_text.episode import Ids
 from alignrl_text.model.decoders import Decoder, decoding
 from alignrl_text.model.fast.output_layer import blocks
 from alignrl_text.model.language_model import LanguageModel
-from alignrl_text.model.network import Shortcuts
-from alignrl_text.model.sequences import Ids, within_budget
+from alignrl_text.model.sequences import within_budget
 from alignrl_text.model.sharding import gathered
 
 # Finished rows ride along until they are this share of the batch, because dropping them copies the cache.
@@ -20,8 +21,17 @@ STEP_COST_IN_PROMPT = 100
 # or as attending to this many in the cache.
 STEP_COST_IN_CACHE = 8192
 
-Sampled = tuple[list[list[int]], list[list[float]]]
-"""Each row's tokens, and the log-probs that they were drawn with."""
+EndsHere = Callable[[int, Ids], bool]
+"""Whether the row with this index ends after these tokens."""
+
+
+@dataclass
+class Sample:
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """What each token was drawn with."""
+    finished: bool = False
+    """False if the length cap ended it."""
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,63 +50,61 @@ def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(tokens)[:, 0], torch.cat(chances)[:, 0].log()
 
 
-def _complete(decoder: Decoder, uniforms: Tensor, stop_ids: Set[int]) -> Sampled:
-    completions: list[list[int]] = [[] for _ in uniforms]
-    logprobs: list[list[float]] = [[] for _ in uniforms]
-    batch = list(range(len(uniforms)))
-    unfinished = set(batch)
-    for step in range(uniforms.shape[1]):
-        tokens, drawn_with = draw(decoder.logits, uniforms[:, step])
-        for row, token, logprob in zip(batch, tokens.tolist(), drawn_with.tolist(), strict=True):
-            if row in unfinished:
-                completions[row].append(token)
-                logprobs[row].append(logprob)
-                if token in stop_ids:
-                    unfinished.remove(row)
-        if not unfinished or step + 1 == uniforms.shape[1]:
-            break
-        if len(unfinished) <= (1 - FINISHED_SHARE) * len(batch):
-            kept = torch.tensor([at for at, row in enumerate(batch) if row in unfinished], device=tokens.device)
-            decoder.keep(kept)
-            batch, tokens, uniforms = [row for row in batch if row in unfinished], tokens[kept], uniforms[kept]
-        decoder.advance(tokens)
-    return completions, logprobs
+@dataclass(frozen=True)
+class Sampler:
+    """At most about `cache_tokens` tokens are in the cache at once. With `greedy`, each token is the likeliest."""
 
+    model: LanguageModel
+    stop_ids: Set[int]
+    cache_tokens: int
+    greedy: bool = False
 
-def _chunks(prompts: Sequence[Ids], steps: int, budget: int, shortcuts: Shortcuts) -> list[list[int]]:
-    """The rows to decode together."""
-    if shortcuts.shared_cache:
-        sharing = min(Counter(map(tuple, prompts)).values(), default=1)
-        return within_budget([len(prompt) / sharing + steps for prompt in prompts], budget, STEP_COST_IN_CACHE)
-    pads = shortcuts.left_padding or not shortcuts.cache
-    return within_budget([len(prompt) + steps for prompt in prompts], budget, STEP_COST_IN_PROMPT * steps, pads=pads)
+    @torch.no_grad()
+    def sample(self, prompts: Sequence[Ids], uniforms: Tensor, ends_here: EndsHere | None = None) -> list[Sample]:
+        """A completion for each prompt, of at most as many tokens as `uniforms` has columns.
 
+        `uniforms[row, step]` decides that token, so a row's text does not depend on how the rows are batched.
+        """
+        samples, chunks = [Sample() for _ in prompts], self._chunks(prompts, uniforms.shape[1])
 
-def sample_with_logprobs(
-    model: LanguageModel, prompts: Sequence[Ids], uniforms: Tensor, stop_ids: Set[int], budget: int
-) -> Sampled:
-    """A completion for each prompt, ending at a stop id or after as many tokens as `uniforms` has columns.
+        def sample_chunks() -> None:
+            with gathered(self.model), decoding(self.model, max(map(len, chunks), default=1)) as start:
+                for rows in chunks:
+                    decoder = start([prompts[row] for row in rows])
+                    self._complete(decoder, rows, uniforms[rows].to(self.model.device), samples, ends_here)
 
-    `uniforms[row, step]` decides that token, so a row's text does not depend on how the rows are batched.
-    At most about `budget` tokens are in the cache at once.
-    """
-    chunks = _chunks(prompts, uniforms.shape[1], budget, model.shortcuts)
+        self.model(sample_chunks)
+        return samples
 
-    def sample_chunks() -> dict[int, tuple[list[int], list[float]]]:
-        rows: dict[int, tuple[list[int], list[float]]] = {}
-        with gathered(model), decoding(model, max(map(len, chunks), default=1)) as start:
-            for chunk in chunks:
-                found = _complete(start([prompts[row] for row in chunk]), uniforms[chunk].to(model.device), stop_ids)
-                rows.update(zip(chunk, zip(*found, strict=True), strict=True))
-        return rows
+    def _chunks(self, prompts: Sequence[Ids], steps: int) -> list[list[int]]:
+        """The rows to decode together."""
+        shortcuts, budget = self.model.shortcuts, self.cache_tokens
+        if shortcuts.shared_cache:
+            sharing = min(Counter(map(tuple, prompts)).values(), default=1)
+            return within_budget([len(prompt) / sharing + steps for prompt in prompts], budget, STEP_COST_IN_CACHE)
+        sizes, pads = [len(prompt) + steps for prompt in prompts], shortcuts.left_padding or not shortcuts.cache
+        return within_budget(sizes, budget, STEP_COST_IN_PROMPT * steps, pads=pads)
 
-    with torch.no_grad():
-        rows = model(sample_chunks)
-    return [rows[row][0] for row in range(len(prompts))], [rows[row][1] for row in range(len(prompts))]
+    def _next_tokens(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        if self.greedy:
+            return logits.argmax(1), torch.zeros_like(uniforms)
+        return draw(self.model.softmax.truncated(logits), uniforms)
 
-
-def sample(
-    model: LanguageModel, prompts: Sequence[Ids], uniforms: Tensor, stop_ids: Set[int], budget: int
-) -> list[list[int]]:
-    """The tokens alone."""
-    return sample_with_logprobs(model, prompts, uniforms, stop_ids, budget)[0]
+    def _complete(
+        self, decoder: Decoder, rows: list[int], uniforms: Tensor, samples: list[Sample], ends_here: EndsHere | None
+    ) -> None:
+        for step in range(uniforms.shape[1]):
+            tokens, logprobs = self._next_tokens(decoder.logits, uniforms[:, step])
+            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+                if not (sample := samples[row]).finished:
+                    sample.ids.append(token)
+                    sample.logprobs.append(logprob)
+                    sample.finished = token in self.stop_ids or (ends_here is not None and ends_here(row, sample.ids))
+            going = [at for at, row in enumerate(rows) if not samples[row].finished]
+            if not going or step + 1 == uniforms.shape[1]:
+                return
+            if len(going) <= (1 - FINISHED_SHARE) * len(rows):
+                kept = torch.tensor(going, device=tokens.device)
+                decoder.keep(kept)
+                rows, tokens, uniforms = [rows[at] for at in going], tokens[kept], uniforms[kept]
+            decoder.advance(tokens)

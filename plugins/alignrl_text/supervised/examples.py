@@ -10,7 +10,7 @@ from alignrl import UserError
 from alignrl_text.chat import HOW_TO_FIT, batches, plain_text, refuse_huge_rows, shortened
 from alignrl_text.chat.fitting import LongPrompts
 from alignrl_text.data import Prompt, Row
-from alignrl_text.model.sequences import Ids
+from alignrl_text.episode import Ids
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from alignrl_text.model.sequences import Ids, padded, places_of
+from alignrl_text.episode import Ids
+from alignrl_text.model.sequences import padded, places_of
 
 GROWTH = 16
 """A product over a slice would copy it, so attention reads a completion's spare room too. That keeps the room small."""

@@ -1,0 +1,65 @@
+"""The one record that joins acting to learning. Sampled completions and supervised rows are both episodes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Ids = Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What the model read, and what it then wrote. The ids are never decoded and encoded again."""
+
+    observation_ids: Ids
+    """The tokens that it read since its last turn."""
+    action_ids: Ids
+    sampler_logprobs: Sequence[float] = ()
+    """What each of `action_ids` was drawn with. A supervised turn has none."""
+    reward: float | None = None
+    """Paid at the turn's last token."""
+    new_context: bool = False
+    """True if `observation_ids` replace all that came before, as when a template rewrites the earlier turns."""
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """A row's turns. A plain completion has one."""
+
+    row: dict[str, Any]
+    group: int
+    turns: tuple[Turn, ...]
+    finished: bool = True
+    """False if the length cap ended it."""
+    text: str = ""
+    """The last turn as rewards and people read it."""
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    """Each reward's own score, by its title."""
+
+    @property
+    def action_ids(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.action_ids]
+
+    @property
+    def length(self) -> int:
+        """How many tokens the model wrote."""
+        return sum(len(turn.action_ids) for turn in self.turns)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that the model's context holds at once."""
+        most = held = 0
+        for turn in self.turns:
+            held = len(turn.observation_ids) + len(turn.action_ids) + (0 if turn.new_context else held)
+            most = max(most, held)
+        return most
+
+    @property
+    def reward(self) -> float | None:
+        """The sum over the turns, or None if no reward applied."""
+        paid = [turn.reward for turn in self.turns if turn.reward is not None]
+        return sum(paid) if paid else None
+
+    def rewarded(self, total: float | None, rewards: Mapping[str, float | None]) -> "Episode":
+        """The episode with its last turn paid."""
+        return replace(self, turns=(*self.turns[:-1], replace(self.turns[-1], reward=total)), rewards=rewards)

@@ -1,0 +1,140 @@
+"""What every model that a run trains shares: loading, LoRA, sharding, checkpoints and the export."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from alignrl import Setup, State, UserError, digest, full_tensor, load_module_state, module_state
+from alignrl_text.corpus import Corpus
+from alignrl_text.data.splits import save_trained
+from alignrl_text.episode import Ids
+from alignrl_text.model.budget import default_token_budget
+from alignrl_text.model.fast.linear import narrow_frozen_weights
+from alignrl_text.model.loading import save_model
+from alignrl_text.model.lora import merged, unwrapped
+from alignrl_text.model.network import replaced
+from alignrl_text.model.precision import exact_matmuls
+from alignrl_text.model.sharding import full_state_dict, shard, transformer_blocks
+from alignrl_text.model.starting_model import StartingModel
+
+
+class Trainable(ABC):
+    """`task.model`, as a language model or a reward model. A subclass says how it is loaded, adapted and run."""
+
+    network: Any
+    """A module with a transformers `model`, a `device` and the `dtype` that it computes in."""
+
+    def __init__(self, corpus: Corpus, run: Setup) -> None:
+        self.corpus, self.options, self.run = corpus, corpus.options, run
+        model = self.load()
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise UserError(
+                "Every weight of task.model is frozen, so there is nothing to train. Load a PeftModel with "
+                "is_trainable=True, or set task.lora for a new adapter, or task.keep_frozen=false to train all the "
+                "weights."
+            )
+        self.start = StartingModel(model, self.options.model, self.load, self.digest)
+        self._base_weights = [] if run.sharded else list(model.parameters())  # for `unrounded`; shards stay in fp32
+        self.network = self.build(unwrapped(model))
+        self.budget = self.options.micro_batch_tokens or default_token_budget(model.config, self.options, run.device)
+        """The most tokens in one pass."""
+
+    @abstractmethod
+    def load(self, **more: Any) -> Any:
+        """The starting model in fp32. `more` is for `from_pretrained`."""
+
+    @abstractmethod
+    def build(self, model: Any) -> Any:
+        """The network that trains the model, after `add_adapter` and `place`."""
+
+    @abstractmethod
+    def add_adapter(self, model: Any) -> Any:
+        """Add `task.lora`'s adapter in place, and return peft's handle on it."""
+
+    @abstractmethod
+    def load_export(self, folder: Path) -> Any:
+        """The network of a folder that `export` wrote."""
+
+    def digest(self, model: Any) -> str:
+        return digest(model.parameters())
+
+    def place(self, network: Any, *, trained: bool = True, narrow: bool = True, head: nn.Module | None = None) -> None:
+        """Save memory as the options ask. Frozen weights go to the precision that they compute in, but for `head`."""
+        if trained and self.options.gradient_checkpointing:
+            # transformers' own switch acts only in training mode, which would bring dropout back.
+            for block in transformer_blocks(network.model):
+                block.forward = partial(_recomputed, block.forward)
+        if self.run.sharded:
+            shard(network, self.run.processes.count)
+        elif narrow:
+            narrow_frozen_weights(network.model, network.dtype, but=head)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [weight for weight in self.network.parameters() if weight.requires_grad]
+
+    def frozen_copies(self) -> Sequence[nn.Module]:
+        """The networks that hold the starting model and take part in the loss."""
+        return ()
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """Score as plain torch would score the export. In bf16, small steps are lost in the rounding of the weights."""
+        copies = self.frozen_copies()
+        with ExitStack() as stack:
+            stack.enter_context(exact_matmuls())
+            stack.enter_context(self.start.unrounded(self._base_weights, *(list(one.parameters()) for one in copies)))
+            for network in (self.network, *copies):
+                stack.enter_context(replaced(network, dtype=torch.float32))
+            yield
+
+    def export(self, folder: Path) -> None:
+        """Write an ordinary Hugging Face folder, with any adapter merged in. Every process must call this."""
+        model, weights = self.network.model, None
+        if self.options.trains_adapter or not all(weight.requires_grad for weight in model.parameters()):
+            # Frozen weights may be in bf16 by now, so the trained ones go into a fresh copy of the start.
+            model, adapted = self._trained_copy()
+            merged(adapted)
+        elif self.run.sharded:
+            weights = full_state_dict(model)
+        if self.run.processes.is_main:
+            save_model(model, self.corpus.renderer.tokenizer, folder, weights)
+            save_trained(self.corpus.split.trained, folder)
+
+    def _trained_copy(self) -> tuple[Any, Any]:
+        """The starting model with the trained weights in it, and peft's handle on it if it has an adapter."""
+        named = self.network.model.named_parameters()
+        trained = {name: full_tensor(weight) for name, weight in named if weight.requires_grad}
+        adapted = self.start.copy()
+        model = unwrapped(adapted)
+        if self.options.lora:
+            adapted = self.add_adapter(model)
+        model.load_state_dict(trained, strict=False)
+        return model, adapted
+
+    def export_size(self) -> int:
+        return 4 * sum(weight.numel() for weight in self.network.parameters())
+
+    def adopt(self, folder: Path) -> None:
+        """Put an exported model in the network's place, for evaluation."""
+        self.options = self.options.model_copy(update={"lora": None})
+        self.network, self._base_weights = self.load_export(folder), []
+
+    def state(self) -> State:
+        return module_state(self.network)
+
+    def load_state(self, state: State) -> None:
+        load_module_state(self.network, state)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"The starting model, task.model,": self.start.digest}
+
+
+def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,62 @@
+"""Episodes as the batch that the learning loop takes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from alignrl import Batch, Rollout, Setup
+from alignrl_text.episode import Episode
+from alignrl_text.model.sequences import PADDING, observation_row, padded
+from alignrl_text.rewards.function import PythonReward
+from alignrl_text.sampling.metrics import gathered, sample_metrics, summary_of
+
+LOGGED_SAMPLES = 4
+WRITTEN_FOR_STRINGS = (
+    "The completions differ, and all got the same reward. If the reward function was written for strings: "
+    'these rows are conversations, so it gets a list of messages, whose text is completion[0]["content"].'
+)
+
+
+def as_batch(episodes: Sequence[Episode], gamma: float, device: torch.device) -> Batch:
+    """The time axis counts the policy's own tokens only. What it read is in `observations`."""
+    actions = padded([episode.action_ids for episode in episodes], PADDING)
+    fields = {name: np.zeros(actions.shape, np.float32) for name in ("scores", "sampler_logprobs")}
+    fields["turn"] = np.zeros(actions.shape, np.int64)
+    for row, episode in enumerate(episodes):
+        stop = 0
+        for number, turn in enumerate(episode.turns):
+            start, stop = stop, stop + len(turn.action_ids)
+            fields["turn"][row, start:stop] = number
+            fields["sampler_logprobs"][row, start:stop] = turn.sampler_logprobs or 0
+            fields["scores"][row, stop - 1] = turn.reward or 0
+    tensors = {name: torch.from_numpy(field) for name, field in fields.items()} | {
+        "mask": actions != PADDING,
+        "actions": actions.clamp(min=0),
+        "observations": padded([observation_row(episode.turns) for episode in episodes], PADDING),
+        "finished": torch.tensor([episode.finished for episode in episodes], dtype=torch.bool),
+        "group": torch.tensor([episode.group for episode in episodes], dtype=torch.long),
+    }
+    return Batch(gamma=gamma, **{name: tensor.to(device) for name, tensor in tensors.items()})
+
+
+def as_rollout(episodes: Sequence[Episode], starts: Sequence[int], gamma: float, run: Setup, *, is_first: bool) -> Rollout:
+    """An episode that no reward applies to is counted, and left out of the batch."""
+    scored = [episode for episode in episodes if episode.reward is not None]
+    lines = {
+        row: summary_of(episode) | {"prompt_ids": episode.turns[0].observation_ids, "completion_ids": episode.action_ids}
+        for row, episode in enumerate(scored[:LOGGED_SAMPLES])
+    }
+    samples = gathered([summary_of(episode) for episode in episodes], run.processes)
+    metrics, warnings = sample_metrics(samples), []
+    if samples and metrics["unscored"] == len(samples):
+        warnings.append("No completion in this batch got a score, so there is nothing to learn from.")
+    if is_first and any(isinstance(reward, PythonReward) for reward in run.rewards) and _ignores_messages(scored):
+        warnings.append(WRITTEN_FOR_STRINGS)
+    return Rollout(as_batch(scored, gamma, run.device), metrics, lines, warnings, dict(enumerate(starts)))
+
+
+def _ignores_messages(scored: Sequence[Episode]) -> bool:
+    """The sign of a function that was written for strings: `len` or `in` on a list of one message never changes."""
+    conversational = not any(isinstance(episode.row["prompt"], str) for episode in scored)
+    return conversational and len({one.reward for one in scored}) == 1 < len({one.text for one in scored})

@@ -1,0 +1,30 @@
+"""Measuring a policy by completing rows with it."""
+
+from collections.abc import Sequence
+
+from alignrl import Metrics
+from alignrl_text.data import Row
+from alignrl_text.model.network import replaced
+from alignrl_text.model.sequences import Sequences
+from alignrl_text.sampling.metrics import gathered, mean, sample_metrics, summary_of
+from alignrl_text.sampling.rollouts import Rollouts
+
+
+def evaluate_on(rollouts: Rollouts, rows: Sequence[Row], count: int) -> Metrics:
+    """The metrics of about `count` completions, of the rows in turn, and the completions themselves as `samples`."""
+    options, policy = rollouts.options, rollouts.policy
+    groups = max(count // options.eval_group_size, 1)
+    if options.eval_greedy:  # a second completion of a row would be the same
+        groups = min(groups, len(rows))
+    with replaced(policy.network, softmax=options.softmax):
+        chosen = [rows[place % len(rows)] for place in range(groups)]
+        episodes = rollouts.play(chosen, options.eval_group_size, "evaluation", greedy=options.eval_greedy)
+        kl = policy.kl_to_start(Sequences.of_turns(episode.turns for episode in episodes))
+    mine = [summary_of(episode) | {"kl": nats} for episode, nats in zip(episodes, kl, strict=True)]
+    samples = gathered(mine, rollouts.run.processes)
+    return sample_metrics(samples) | {
+        "kl": mean([sample["kl"] for sample in samples]),
+        "evaluated_on": rollouts.corpus.split.description,
+        "samples": samples,
+        "shortcuts_off": policy.shortcuts_off,
+    }

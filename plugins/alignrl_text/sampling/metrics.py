@@ -1,0 +1,40 @@
+"""What is logged of episodes."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, TypeVar
+
+from alignrl import Metrics, Processes
+from alignrl_text.chat import plain_text
+from alignrl_text.episode import Episode
+
+T = TypeVar("T")
+
+
+def summary_of(episode: Episode) -> Metrics:
+    return {
+        "prompt": plain_text(episode.row["prompt"]),
+        "completion": episode.text,
+        "reward": episode.reward,
+        "rewards": dict(episode.rewards),
+        "length": episode.length,
+        "finished": episode.finished,
+    }
+
+
+def gathered(mine: list[T], processes: Processes) -> list[T]:
+    return [item for share in processes.gather(mine) for item in share]
+
+
+def mean(values: Sequence[Any]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def sample_metrics(samples: Sequence[Metrics]) -> Metrics:
+    """The means over some summaries, with each reward's own if there are several."""
+    metrics = {name: mean([sample[name] for sample in samples]) for name in ("reward", "length", "finished")}
+    titles = dict.fromkeys(title for sample in samples for title in sample["rewards"])
+    for title in titles if len(titles) > 1 else ():
+        metrics[f"reward/{title}"] = mean([sample["rewards"].get(title) for sample in samples])
+    return {**metrics, "unscored": sum(sample["reward"] is None for sample in samples)}
