@@ -6,7 +6,6 @@ from pathlib import Path
 from alignrl import Registry, Settings
 from alignrl.cli.listing import describe, describe_options
 from alignrl.config.registry import DISTRIBUTION
-from alignrl.interfaces.kinds import KINDS
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """# Options
@@ -46,7 +45,7 @@ def section(item, earlier):
 def render():
     registry = Registry(only_distribution=DISTRIBUTION)
     parts = [INTRODUCTION, "## Settings\n", table(describe_options(Settings))]
-    for kind in KINDS:
+    for kind in registry.kinds:
         # The best known of a family goes first, to be the one that the rest refer to.
         items = sorted(
             map(describe, registry.entries(kind)), key=lambda item: item["name"] not in ("ppo", "text", "sft")

@@ -10,12 +10,12 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from alignrl.config.raw import writable
-from alignrl.config.registry import Entry, Registry
-from alignrl.interfaces.kinds import KINDS
+from alignrl.config.registry import FILES_AND_FUNCTIONS, Entry, Registry
+from alignrl.interfaces.component import plural_of
 from alignrl.interfaces.options import Options
 from alignrl.system.errors import UserError, suggest
 
-LISTED = ("recipe", *KINDS, "command")
+LISTED = ("recipe", "task", "reward", "algorithm", "advantage", "objective", "value", "command")
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
@@ -53,19 +53,26 @@ def describe(entry: Entry) -> dict[str, Any]:
     else:
         about = inspect.cleandoc(entry.item.__doc__ or "")
     described = {"kind": entry.kind, "name": entry.name, "package": entry.plugin, "about": about}
-    if entry.kind in KINDS:
+    if entry.kind not in FILES_AND_FUNCTIONS:
         return described | {"needs": sorted(entry.item.needs), "options": describe_options(entry.item)}
     return described | ({"path": str(entry.item)} if entry.kind == "recipe" else {})
 
 
+def listed(registry: Registry) -> dict[str, str]:
+    """The kinds of thing that plugins provide, each with its plural."""
+    components = {kind: plural_of(base) for kind, base in registry.kinds.items()}
+    return {"recipe": "recipes", **components, "command": "commands"}
+
+
 def select(registry: Registry, wanted: str | None) -> list[dict[str, Any]]:
     """Everything, everything of a kind, or everything with a name."""
-    entries = [entry for kind in LISTED for entry in registry.entries(kind)]
-    found = [entry for entry in entries if wanted in (None, entry.kind, f"{entry.kind}s", entry.name)]
-    if wanted is not None and not found and wanted.removesuffix("s") not in LISTED:
-        hint = suggest(wanted, {*LISTED, *(entry.name for entry in entries)})
+    plurals = listed(registry)
+    entries = [entry for kind in plurals for entry in registry.entries(kind)]
+    found = [entry for entry in entries if wanted in (None, entry.kind, plurals[entry.kind], entry.name)]
+    if wanted is not None and not found and wanted not in (*plurals, *plurals.values()):
+        hint = suggest(wanted, {*plurals, *(entry.name for entry in entries)})
         raise UserError("\n".join([f"Nothing is called '{wanted}'. {hint}", *registry.problems]))
-    return [describe(entry) for entry in found]
+    return [describe(entry) | {"plural": plurals[entry.kind]} for entry in found]
 
 
 def as_text(items: list[dict[str, Any]], *, detailed: bool) -> str:
@@ -82,7 +89,7 @@ def as_text(items: list[dict[str, Any]], *, detailed: bool) -> str:
             lines += [""]
             continue
         if index == 0 or items[index - 1]["kind"] != item["kind"]:
-            lines += [f"{item['kind']}s"]
+            lines += [item["plural"]]
         summary = item["about"].partition("\n")[0]
         lines += [f"  {item['name']:<22} {summary}  [{item['package']}]"]
         if names := " ".join(option["name"] for option in item.get("options", [])):

@@ -11,7 +11,7 @@ import tomli_w
 
 from alignrl.config.registry import Registry
 from alignrl.config.relocation import new_locations
-from alignrl.interfaces.component import Component
+from alignrl.interfaces.component import Component, public_name
 from alignrl.interfaces.kinds import KINDS
 from alignrl.interfaces.options import NONE, FromFile, Options
 from alignrl.interfaces.state import digest
@@ -93,11 +93,17 @@ def parse_overrides(overrides: Iterable[str]) -> RawConfig:
         for part in reversed(key.split(".")):
             value = {part: value}
         list(leaves(value))  # checks the depth
-        tables = _deep_merge(tables, normalise(value))
+        changes = normalise(value)
+        for kind in tables.keys() & changes.keys():  # a plugin's kind, as in `kind=name kind.option=1`
+            if {type(tables[kind]), type(changes[kind])} == {str, dict}:
+                tables[kind], changes[kind] = (
+                    {"name": given} if isinstance(given, str) else given for given in (tables[kind], changes[kind])
+                )
+        tables = _deep_merge(tables, changes)
     return tables
 
 
-def normalise(given: Mapping[str, Any]) -> RawConfig:
+def normalise(given: Mapping[str, Any], kinds: Mapping[str, type[Component]] = KINDS) -> RawConfig:
     """Turn every way to give a component into a dict. An object's class goes under `name`."""
 
     def table(kind: str, value: Any) -> Any:
@@ -105,9 +111,9 @@ def normalise(given: Mapping[str, Any]) -> RawConfig:
             return dict(value)
         if kind == "reward" and isinstance(value, str) and ":" in value:
             return {"name": FUNCTION_REWARD, "function": value}
-        if isinstance(value, str) or (isinstance(value, type) and issubclass(value, KINDS[kind])):
+        if isinstance(value, str) or (isinstance(value, type) and issubclass(value, kinds[kind])):
             return {"name": value}
-        if isinstance(value, KINDS[kind]):
+        if isinstance(value, kinds[kind]):
             fields = type(value).model_fields
             changed = {
                 k: v for k, v in value.options().items() if k in value.model_fields_set or v != fields[k].default
@@ -118,13 +124,13 @@ def normalise(given: Mapping[str, Any]) -> RawConfig:
         if kind == "reward" and callable(value) and not isinstance(value, Component):
             return {"name": FUNCTION_REWARD, "function": value}
         raise UserError(
-            f"{kind} must be a name, a table of options or an alignrl.{KINDS[kind].__name__}, not {value!r:.80}."
+            f"{kind} must be a name, a table of options or an {public_name(kinds[kind])}, not {value!r:.80}."
         )
 
     return {
-        key: table(key, value) if key in KINDS else value
+        key: table(key, value) if key in kinds else value
         for key, value in given.items()
-        if not (key in KINDS and value is None)
+        if not (key in kinds and value is None)
     }
 
 
@@ -192,12 +198,14 @@ def override(base: RawConfig, changes: RawConfig, registry: Registry) -> RawConf
     if renames(base.get("algorithm", {}), changes.get("algorithm", {})):
         shared = component_class("algorithm", changes["algorithm"], registry).model_fields
         merged["algorithm"] = {key: value for key, value in base["algorithm"].items() if key in shared}
-        merged = {key: value for key, value in merged.items() if key not in ("value", "advantage", "objective")}
+        # A kind with a default of its own, such as the optimizer, is not the algorithm's to choose.
+        its_own = {kind for kind, cls in registry.kinds.items() if not cls.default} - {"task", "reward", "algorithm"}
+        merged = {key: value for key, value in merged.items() if key not in its_own}
     for key, value in changes.items():
         if key == "reward":
             merged[key] = _merge_rewards(merged.get(key, {}), value)
         else:
-            merged[key] = merge_table(merged.get(key, {}), value) if key in KINDS else value
+            merged[key] = merge_table(merged.get(key, {}), value) if key in registry.kinds else value
     return merged
 
 

@@ -1,7 +1,7 @@
 """Resolving tables into validated components that fit together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ from alignrl.config.settings import Settings
 from alignrl.interfaces.advantage import Advantage
 from alignrl.interfaces.algorithm import Algorithm
 from alignrl.interfaces.component import Component, refuse_if_abstract
-from alignrl.interfaces.kinds import KINDS
 from alignrl.interfaces.needs import Need
 from alignrl.interfaces.objective import Objective
 from alignrl.interfaces.reward import Reward
@@ -48,13 +47,15 @@ class Config:
     advantage: Advantage | None = None
     objective: Objective | None = None
     value: Value | None = None
+    others: dict[str, Component] = field(default_factory=dict)
+    """The components of all other kinds, by kind."""
     unused: Sequence[str] = ()
     """The kinds that were given a table that nothing reads."""
 
     def components(self) -> dict[str, Component]:
         """By kind; rewards as `reward.0`, `reward.1` and so on."""
         rewards = {f"reward.{index}": reward for index, reward in enumerate(self.rewards)}
-        others = [self.algorithm, self.advantage, self.objective, self.value]
+        others = [self.algorithm, self.advantage, self.objective, self.value, *self.others.values()]
         return {"task": self.task, **rewards, **{part.kind: part for part in others if part is not None}}
 
     @property
@@ -87,8 +88,9 @@ def configure(
         registry = Registry([*files, *plugins])
     files += [str(Path(plugin).resolve()) for plugin in plugins if isinstance(plugin, str | Path)]
     saved = tables if isinstance(source, str | Path) and is_saved_run(Path(source)) else {}
-    tables = _with_earlier_values(override(tables, normalise(overrides), registry), saved, registry)
-    return _resolve(tables | {"plugins": list(dict.fromkeys(files))}, registry)
+    tables, changes = (normalise(given, registry.kinds) for given in (tables, overrides))
+    tables = _with_earlier_values(override(tables, changes, registry), saved, registry)
+    return _resolve(tables | {"plugins": list(dict.fromkeys(files))}, saved, registry)
 
 
 def _with_earlier_values(tables: RawConfig, saved: RawConfig, registry: Registry) -> RawConfig:
@@ -101,7 +103,7 @@ def _with_earlier_values(tables: RawConfig, saved: RawConfig, registry: Registry
         return {name: value for name, value in earlier.items() if name not in was} | table
 
     result = dict(tables)
-    for kind in [kind for kind in KINDS if kind in tables and kind in saved]:
+    for kind in [kind for kind in registry.kinds if kind in tables and kind in saved]:
         now, before = (given if isinstance(given, list) else [given] for given in (tables[kind], saved[kind]))
         updated = [filled(kind, table, before[at] if at < len(before) else {}) for at, table in enumerate(now)]
         result[kind] = updated if isinstance(tables[kind], list) else updated[0]
@@ -126,29 +128,36 @@ def _make(kind: str, table: RawConfig, defaults: RawConfig, registry: Registry, 
     return cls.from_table(options, f"{key}.")
 
 
-def _resolve(tables: RawConfig, registry: Registry) -> Config:
+def _resolve(tables: RawConfig, saved: RawConfig, registry: Registry) -> Config:
     for key in tables:
-        if key not in KINDS and key not in Settings.model_fields:
+        if key not in registry.kinds and key not in Settings.model_fields:
             raise UserError(f"Unknown option {key}. {_where_it_belongs(key, tables, registry)}")
     chosen: dict[str, Any] = {}
     defaults: RawConfig = {}
 
     def choose(kind: str) -> None:
-        chosen[kind] = _make(kind, tables.get(kind, {}), defaults.get(kind, {}), registry)
+        table, suggested = tables.get(kind, {}), defaults.get(kind, {})
+        if "name" not in suggested | table and registry.kinds[kind].default:
+            suggested = suggested | {"name": registry.kinds[kind].default}
+        if saved and kind not in saved:
+            table = component_class(kind, suggested | table, registry).earlier_values() | table
+        chosen[kind] = _make(kind, table, suggested, registry)
 
     def ask(kind: str) -> None:
-        for key, value in normalise(chosen[kind].defaults(chosen)).items():
-            defaults[key] = merge_table(defaults.get(key, {}), value) if key in KINDS else value
+        for key, value in normalise(chosen[kind].defaults(chosen), registry.kinds).items():
+            defaults[key] = merge_table(defaults.get(key, {}), value) if key in registry.kinds else value
 
     choose("task")
     tables = tables | {"algorithm": {"name": chosen["task"].algorithm} | tables.get("algorithm", {})}
     choose("algorithm")
     ask("task")
     ask("algorithm")
-    for kind in ("advantage", "objective"):
-        if kind in chosen["algorithm"].uses:
-            choose(kind)
-            ask(kind)
+    while wanted := {kind for component in chosen.values() for kind in component.used()} - {"reward", *chosen}:
+        for kind in wanted - registry.kinds.keys():
+            raise UserError(f"There is no kind '{kind}'. {suggest(kind, registry.kinds)}")
+        kind = next(kind for kind in registry.kinds if kind in wanted)
+        choose(kind)
+        ask(kind)
     for kind in list(chosen):  # again, now that every default is known
         choose(kind)
     if any(Need.CRITIC in component.needed() for component in chosen.values()):
@@ -157,11 +166,16 @@ def _resolve(tables: RawConfig, registry: Registry) -> Config:
     given: Any = tables.get("reward", defaults.get("reward", []))
     keyed = {f"reward.{i}": table for i, table in enumerate(given)} if isinstance(given, list) else {"reward": given}
     config = Config(
-        Settings.from_table({key: value for key, value in (defaults | tables).items() if key not in KINDS}),
+        Settings.from_table({key: value for key, value in (defaults | tables).items() if key not in registry.kinds}),
         registry,
         rewards=[_make("reward", table, {}, registry, key) for key, table in keyed.items()],
-        unused=[kind for kind in ("advantage", "objective", "value") if kind in tables and kind not in chosen],
-        **chosen,
+        unused=[kind for kind in registry.kinds if kind in tables and kind not in ("reward", *chosen)],
+        **{
+            kind: chosen.pop(kind)
+            for kind in ("task", "algorithm", "advantage", "objective", "value")
+            if kind in chosen
+        },
+        others=chosen,
     )
     for component in config.components().values():
         writable(component)  # finds its secrets, before any message can quote one
@@ -170,12 +184,12 @@ def _resolve(tables: RawConfig, registry: Registry) -> Config:
 
 
 def _where_it_belongs(key: str, tables: RawConfig, registry: Registry) -> str:
-    for kind in KINDS:
+    for kind in registry.kinds:
         table = tables.get(kind)
         for entry in registry.entries(kind):
             if isinstance(table, dict) and entry.name == name_of(table) and key in entry.item.model_fields:
                 return f"Did you mean '{kind}.{key}'?"
-    return suggest(key, [*KINDS, *Settings.model_fields])
+    return suggest(key, [*registry.kinds, *Settings.model_fields])
 
 
 def _check_fit(config: Config) -> None:

@@ -10,7 +10,6 @@ from typing import Any, Literal
 from alignrl.config.raw import RawConfig, normalise
 from alignrl.config.registry import Registry
 from alignrl.interfaces.component import Component, refuse_if_abstract
-from alignrl.interfaces.kinds import KINDS
 from alignrl.system.errors import RunError, UserError, describe, suggest
 from alignrl.system.terminal import printable
 
@@ -85,17 +84,18 @@ def subjects(
 ) -> list[Subject]:
     """A class, an object, or every component with a name."""
     plugins = [plugins] if isinstance(plugins, str | Path) else list(plugins)
-    if kind is not None and kind not in KINDS:
-        raise UserError(f"There is no kind '{kind}'. {suggest(kind, KINDS)}")
+    registry = Registry(plugins)
+    if kind is not None and kind not in registry.kinds:
+        raise UserError(f"There is no kind '{kind}'. {suggest(kind, registry.kinds)}")
     if isinstance(component, str):
         # As in a config: `advantage.lam=1` for `lam=1`.
-        if len(options) == 1 and (key := next(iter(options))) in KINDS and "name" not in options[key]:
+        if len(options) == 1 and (key := next(iter(options))) in registry.kinds and "name" not in options[key]:
             kind, options = key, options[key]
-        classes = _named(component, [kind] if kind else list(KINDS), Registry(plugins))
+        classes = _named(component, [kind] if kind else list(registry.kinds), registry)
         # Of the components that share a name, the options say which is meant.
         classes = [cls for cls in classes if options.keys() <= cls.model_fields.keys()] or classes
     elif isinstance(component, Component) or (isinstance(component, type) and issubclass(component, Component)):
-        options = normalise({component.kind: component})[component.kind] | options
+        options = normalise({component.kind: component}, registry.kinds)[component.kind] | options
         classes = [options.pop("name")]
     else:
         raise UserError(f"Give a component's name, class or object to check, not {component!r:.80}.")

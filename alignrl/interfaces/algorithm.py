@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -29,17 +28,17 @@ class Iteration:
 class Algorithm(Component):
     """The learning loop. The run sets up the other components first, and saves their state itself.
 
+    It gets the kinds that it `uses`, such as `advantage` and `objective`, and a value if any component needs a critic.
+
     The global random generators of torch, numpy and Python are seeded afresh for each iteration, so a loop
     that draws from them, or from `run.rng`, has no random state to save.
     """
 
     kind = "algorithm"
-    uses: ClassVar[Set[str]] = frozenset()
-    """Which of `advantage` and `objective` it takes. It gets a value if any component needs a critic."""
     parallel: ClassVar[bool] = False
     """True if it shares its work among several processes."""
     evaluates_start: ClassVar[bool] = False
-    """True to evaluate before training too; the figures go under `before` in the summary."""
+    """True to evaluate before training too; the metrics go under `before` in the summary."""
 
     def setup(self, run: Setup) -> None:
         self.run = run
@@ -52,7 +51,7 @@ class Algorithm(Component):
         """
 
     def evaluate(self) -> Metrics:
-        """The figures for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""
+        """The metrics for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""
         return self.run.task.evaluate()
 
     def export(self, folder: Path) -> None:

@@ -17,14 +17,21 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, Any]
 Diagnostics = Mapping[str, Tensor | float]
-"""Named figures for `metrics.jsonl`. A `[N, T]` tensor is averaged over the real steps."""
+"""Named metrics for `metrics.jsonl`. A `[N, T]` tensor is averaged over the real steps."""
 
 
 class Component(Options):
     """A named part of a run. Its typed fields are its options, and the first line of its docstring describes it."""
 
     kind: ClassVar[str]
+    """The name of its table in a config. The base class of a kind sets it, and may set the next two."""
+    plural: ClassVar[str | None] = None
+    """The kind's plural, where an added "s" is wrong. Its hook is `alignrl_` and the plural."""
+    default: ClassVar[str | None] = None
+    """The name of the component of this kind that a run gets when nothing names one."""
     name: ClassVar[str]
+    uses: ClassVar[Set[str]] = frozenset()
+    """The kinds of component that it takes, besides those that its base classes and mixins take."""
     needs: ClassVar[Set[str]] = frozenset()
     """What it needs from the run's other components; see `Need`."""
     provides: ClassVar[Set[str]] = frozenset()
@@ -33,6 +40,10 @@ class Component(Options):
     unbiased: ClassVar[bool] = False
     """A claim that `alignrl check` tests: given a perfect critic, its expected gradient is the true policy gradient.
     For a value: fitted to returns, it reaches the true values."""
+
+    def used(self) -> Set[str]:
+        """The `uses` of the class and of all its bases. Override this where they depend on the options."""
+        return {kind for base in type(self).__mro__ for kind in getattr(base, "uses", ())}
 
     def needed(self) -> Set[str]:
         """`needs`. Override this where they depend on the options."""
@@ -63,12 +74,23 @@ class Component(Options):
     def load_state(self, state: State) -> None:
         """Restore `state()`, after `setup`. Its tensors are views of the checkpoint's file, so copy what you keep."""
 
+    def migrate(self, states: dict[str, State], version: int) -> None:
+        """Bring a checkpoint of an older format up to date, in place. `states` holds every component's, by key."""
+
     def fingerprints(self) -> dict[str, str]:
         """Digests of the inputs that must not change under a resumed run, by a name that the user will know."""
         return {}
 
     def close(self) -> None:
         """Release what `setup` opened. Called even if `setup` failed or never ran."""
+
+
+def plural_of(base: type[Component]) -> str:
+    return base.plural or f"{base.kind}s"
+
+
+def public_name(base: type[Component]) -> str:
+    return f"{base.__module__.partition('.')[0]}.{base.__name__}"
 
 
 def refuse_if_abstract(cls: type[Component]) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from alignrl.evaluation.sanity import SanityCheck
     from alignrl.interfaces.advantage import Advantage
     from alignrl.interfaces.algorithm import Algorithm
+    from alignrl.interfaces.component import Component
     from alignrl.interfaces.objective import Objective
     from alignrl.interfaces.reward import Reward
     from alignrl.interfaces.task import Task
@@ -22,6 +23,18 @@ if TYPE_CHECKING:
 
 hookspec = pluggy.HookspecMarker("alignrl")
 hookimpl = pluggy.HookimplMarker("alignrl")
+
+
+@hookspec
+def alignrl_hookspecs() -> Iterable[object]:
+    """Return modules or classes whose functions, marked `@alignrl.hookspec`, declare hooks for others to implement."""
+    raise NotImplementedError
+
+
+@hookspec
+def alignrl_kinds() -> Iterable[type[Component]]:
+    """Return the base class of each new kind of component. The kind gets a config table and a hook of its own."""
+    raise NotImplementedError
 
 
 @hookspec

@@ -1,4 +1,4 @@
-"""The kinds of component."""
+"""The core's kinds of component. `Registry.kinds` also has those that plugins add."""
 
 from __future__ import annotations
 

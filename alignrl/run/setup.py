@@ -4,15 +4,17 @@ import gc
 import random
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
+import pluggy
 import torch
 import xxhash
 
 from alignrl.config.resolve import Config
 from alignrl.interfaces.advantage import Advantage
 from alignrl.interfaces.algorithm import Algorithm
+from alignrl.interfaces.component import Component
 from alignrl.interfaces.objective import Objective
 from alignrl.interfaces.reward import Reward
 from alignrl.interfaces.task import Task
@@ -24,6 +26,7 @@ from alignrl.system.modes import default_modes
 from alignrl.system.processes import Processes
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Component)
 
 
 class Setup:
@@ -52,6 +55,19 @@ class Setup:
                 raise UserError(
                     f"The {component.kind} '{component.name}' runs in one process. Start it without torchrun."
                 )
+
+    def component(self, base: Callable[..., C]) -> C:
+        """The run's component of a kind, as in `run.component(Objective)`. Some component must list it in `uses`."""
+        kind = cast("type[C]", base).kind  # `base` is not annotated so, as type checkers would refuse an abstract class
+        components = self.config.components()
+        if kind not in components:
+            raise UserError(f'This run has no {kind}. Add uses = {{"{kind}"}} to the component that asks for it.')
+        return cast("C", components[kind])
+
+    @property
+    def hooks(self) -> pluggy.HookRelay:
+        """Calls the hooks that plugins declare, with keyword arguments. A call returns all results but None."""
+        return self.config.registry.events
 
     def say(self, text: str, *, once: str | None = None) -> None:
         """Tell the user something. Of the messages with one `once` key, only the first is shown."""
@@ -95,11 +111,24 @@ class Setup:
                 stack.callback(component.close)
             self.reseed("setup")
             with _collector_paused():
-                for part in (self.task, self.value, self.advantage, self.objective, self.algorithm):
-                    if part is not None:
-                        part.setup(self)
+                for component in self._in_setup_order():
+                    component.setup(self)
             yield self
             self.processes.finish()
+
+    def _in_setup_order(self) -> list[Component]:
+        """The task, the value and the algorithm, each after the components that it uses."""
+        waiting = self.config.components()
+
+        def with_used(kind: str) -> list[Component]:
+            if kind not in waiting:
+                return []
+            component = waiting.pop(kind)
+            users = [component, *(self.rewards if kind == "task" else ())]
+            used = [other for other in waiting if any(other in user.used() for user in users)]
+            return [*(earlier for other in used for earlier in with_used(other)), component]
+
+        return [component for kind in ("task", "value", "algorithm") for component in with_used(kind)]
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from pathlib import Path
 from string import Template
 
 from alignrl.config.registry import DISTRIBUTION, Registry
-from alignrl.interfaces.kinds import KINDS
 from alignrl.system.errors import UserError, suggest
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -51,13 +50,16 @@ def write_plugin(kind: str, name: str, folder: Path) -> str:
 
 
 def _refuse_bad_input(kind: str, name: str) -> None:
-    if kind not in KINDS:
-        raise UserError(f"There is no kind '{kind}'. {suggest(kind, KINDS)}")
+    registry = Registry()
+    kinds = [kind for kind in registry.kinds if (TEMPLATES / f"{kind}.py.tmpl").exists()]
+    if kind not in kinds:
+        problem = "There is no template for the kind" if kind in registry.kinds else "There is no kind"
+        raise UserError(f"{problem} '{kind}'. {suggest(kind, kinds)}")
     if not NAME.fullmatch(name) or len(name) > MAX_NAME:
         raise UserError(
             f"{name!r:.80} cannot be a name. Use up to {MAX_NAME} letters, digits and hyphens, starting with a letter, "
             f"as in my-{kind}."
         )
-    for entry in Registry().entries(kind):
+    for entry in registry.entries(kind):
         if entry.name == name:
             raise UserError(f"The {kind} '{name}' already comes from {entry.plugin}. Choose another name.")
