@@ -13,7 +13,7 @@ class Need(StrEnum):
     GROUPS = "groups of samples (set algorithm.group_size to 2 or more)"
     OLD_LOGPROBS = "the log-probs of the policy that sampled"
 
-    # Provided by tasks.
+    # Provided by tasks. Each promises an interface, so no component has to test the class of a task.
     ROLLOUTS = "trajectories of a differentiable policy"
     SHARED_STARTS = "several episodes from one start state"
     CHOSEN_STARTS = "episodes from starts that it chooses"
@@ -22,7 +22,9 @@ class Need(StrEnum):
     REFERENCE = "a reference policy"
     TRUST_REGION = "the full-distribution KL to the old policy"
     ENVIRONMENT = "an environment to step through"
+    """The task has the interface of `alignrl_gym.EnvTask`, which `alignrl_gym.environment_of` gives."""
     DYNAMICS = "a model of the dynamics"
+    """The task has an `mdp`, which `alignrl_tabular.mdp_of` gives."""
     TEXT = "a text task"
 
     # The kinds of feature that a value can read.

@@ -130,3 +130,8 @@ class Task(Component):
     def horizon(self) -> int | None:
         """The most steps that an episode can have, where the task knows it."""
         return None
+
+    @property
+    def episodes_should_end(self) -> bool:
+        """True if an episode that hits the length cap is a fault, as with a chat model but not with a base model."""
+        return False

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from alignrl import Batch, Setup
+from alignrl import Batch, Need, Setup
 from alignrl_checks.hosts import TOY, Table
 from alignrl_tabular import MDP, state_values
 from alignrl_toy import ToyTask
@@ -79,7 +80,8 @@ def _toy_episodes(task: ToyTask) -> Episodes:
 
 
 def every_episode(run: Setup) -> Episodes:
-    return _toy_episodes(run.task) if isinstance(run.task, ToyTask) else mdp_episodes()
+    """For a run on one of the `LISTABLE` tasks."""
+    return mdp_episodes() if Need.DYNAMICS in run.task.provided() else _toy_episodes(cast(ToyTask, run.task))
 
 
 def every_group(episodes: Episodes, size: int) -> Episodes:

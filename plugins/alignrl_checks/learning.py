@@ -9,7 +9,7 @@ import numpy as np
 
 from alignrl import CheckFailed, Iteration, Metrics, Need, NotApplicable, Setup, Subject
 from alignrl_checks.hosts import GRIDWORLD, TOY, hosted
-from alignrl_tabular import MDP, MDPTask, state_values, uniform_policy, value_iteration
+from alignrl_tabular import MDP, mdp_of, state_values, uniform_policy, value_iteration
 
 EVALUATE_EVERY = 5
 GRIDWORLD_ITERATIONS = 400
@@ -38,11 +38,12 @@ def _evaluations(run: Setup) -> Iterator[tuple[int, Metrics]]:
 
 def gridworld(subject: Subject) -> str:
     with hosted(subject, GRIDWORLD) as run:
-        assert isinstance(run.task, MDPTask) and run.task.mdp is not None
+        mdp = mdp_of(run.task)
+        assert mdp is not None
         run.settings.iterations = max(run.settings.iterations, GRIDWORLD_ITERATIONS)
         if run.algorithm.options().get("policy") is not None:
-            return _prediction(run, run.task.mdp)
-        optimum = float(run.task.mdp.start @ value_iteration(run.task.mdp).values)
+            return _prediction(run, mdp)
+        optimum = float(mdp.start @ value_iteration(mdp).values)
         for iteration, result in _evaluations(run):
             report = f"After {iteration} iterations its greedy policy's return is {result['reward']:.4g}."
             if math.isclose(result["reward"], optimum, abs_tol=1e-6):

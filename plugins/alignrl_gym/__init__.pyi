@@ -1,5 +1,6 @@
 from .base import FORBIDDEN as FORBIDDEN
 from .base import EnvTask as EnvTask
+from .base import environment_of as environment_of
 from .distributions import Categorical as Categorical
 from .distributions import Distribution as Distribution
 from .envs import Envs as Envs

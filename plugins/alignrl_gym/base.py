@@ -4,7 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Set
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -309,3 +309,10 @@ class EnvTask(Task):
         for opened in [*vars(self).get("_spare", []), vars(self).get("_envs")]:
             if opened is not None:
                 opened.close()
+
+
+def environment_of(task: Task) -> EnvTask:
+    """The interface that `Need.ENVIRONMENT` promises. A component that calls this declares that need."""
+    if Need.ENVIRONMENT not in task.provided():
+        raise UserError(f"The task '{task.name}' does not provide {Need.ENVIRONMENT}.")
+    return cast(EnvTask, task)

@@ -179,9 +179,8 @@ class Monitor:
     def _watch_endings(self, iteration: int, finished: float, *, explains: bool) -> None:
         self.most_finished = max(self.most_finished, finished)
         self.unfinished_streak = self.unfinished_streak + 1 if finished < MOST else 0
-        # A base model that continues plain text has no reason to stop.
         should_end = (
-            getattr(self.run.task, "uses_chat", False)
+            self.run.task.episodes_should_end
             or self.options.unfinished_penalty > 0
             or self.most_finished >= MANY_FINISH
         )

@@ -26,3 +26,4 @@ from .targets import sarsa_target as sarsa_target
 from .targets import td_target as td_target
 from .task import MDPTask as MDPTask
 from .task import Table as Table
+from .task import mdp_of as mdp_of

@@ -1,7 +1,7 @@
 """What the tabular algorithms share: the tables' shape, the `policy` options, and saving."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,13 @@ import torch
 from safetensors.numpy import load_file, save_file
 from torch import nn
 
-from alignrl import Algorithm, Component, Run, Setup, State, UserError, describe, load_object, suggest
-from alignrl_gym import FORBIDDEN, Categorical, EnvTask, Policy, StateIds
+from alignrl import Algorithm, Need, Run, Setup, State, UserError, describe, load_object, suggest
+from alignrl_gym import FORBIDDEN, Categorical, Policy, StateIds, environment_of
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.exact import as_probabilities, uniform_policy
 from alignrl_tabular.planning import policy_iteration
 from alignrl_tabular.spaces import every_observation
-from alignrl_tabular.task import MDPTask
+from alignrl_tabular.task import mdp_of
 
 TABLES = "tables.safetensors"
 
@@ -24,15 +24,13 @@ TABLES = "tables.safetensors"
 class TabularAlgorithm(Algorithm):
     """An algorithm whose whole state is a few numpy arrays, kept in `tables`."""
 
-    def verify(self, chosen: Mapping[str, Component]) -> None:
-        if not isinstance(chosen["task"], EnvTask):
-            raise UserError(f"The algorithm '{self.name}' runs on the tasks mdp and gym, not '{chosen['task'].name}'.")
+    def needed(self) -> Set[str]:
+        return {*self.needs, Need.ENVIRONMENT}
 
     def setup(self, run: Setup) -> None:
         super().setup(run)
-        assert isinstance(run.task, EnvTask)
-        self.task, self.encode = run.task, StateIds(run.task.encode.space)
-        self.mdp = run.task.mdp if isinstance(run.task, MDPTask) else None
+        self.task, self.mdp = environment_of(run.task), mdp_of(run.task)
+        self.encode = StateIds(self.task.encode.space)
         if self.task.decode.count is None:
             raise UserError(f"A table needs Discrete actions, and these are {self.task.decode.space}. Try ppo.")
         self.states, self.actions = self.encode.size, self.task.decode.count

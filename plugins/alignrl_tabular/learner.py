@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from alignrl import Added, Component, Iteration, Metrics, Need, Probability, Setup, UserError
-from alignrl_gym import NameOrLocation
+from alignrl_gym import Envs, NameOrLocation
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.base import TabularAlgorithm
 from alignrl_tabular.chains import Chain
@@ -49,6 +49,8 @@ class Learner(TabularAlgorithm):
     initial_value: float = 0.0
     """What every estimate starts at. A high one makes greedy methods explore."""
 
+    _envs: Envs | None = None
+
     @abstractmethod
     def learn(self, job: Job, rng: np.random.Generator) -> None:
         """Update `tables` with the job's episodes."""
@@ -82,11 +84,12 @@ class Learner(TabularAlgorithm):
         self.tables, self.copied = {"steps": np.zeros((), np.int64)}, 0
 
     def _open_world(self) -> EnvWorld:
-        return EnvWorld(self.task.open_envs(1, self.encode))
+        self._envs = self.task.open_envs(1, self.encode)
+        return EnvWorld(self._envs)
 
     def close(self) -> None:
-        if isinstance(world := vars(self).get("world"), EnvWorld):
-            world.envs.close()
+        if self._envs is not None:
+            self._envs.close()
 
     def blank_v(self) -> Floats:
         return np.tile(np.where(self.terminal, 0, self.initial_value), (self.runs, 1))

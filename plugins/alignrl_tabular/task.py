@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from alignrl import Component, Metrics, Need, Probability, Setup, UserError, Value, digest
+from alignrl import Component, Metrics, Need, Probability, Setup, Task, UserError, Value, digest
 from alignrl_gym import AnyEnv, Distribution, EnvTask, NameOrLocation
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.exact import chain_of, finish_probability, start_value
@@ -117,6 +117,11 @@ class MDPTask(EnvTask):
         if self.mdp is None:
             return {}
         return {"The MDP": digest(column.tobytes() for column in (*self.mdp.outcomes, self.mdp.start))}
+
+
+def mdp_of(task: Task) -> MDP | None:
+    """The model behind `Need.DYNAMICS`, after `setup`. There is one whenever a component has declared that need."""
+    return cast(MDPTask, task).mdp if Need.DYNAMICS in task.provided() else None
 
 
 class Table(Value):
