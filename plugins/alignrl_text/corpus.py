@@ -94,7 +94,9 @@ class Corpus:
         reason = f"the model reads {self.context}, and task.max_new_tokens takes {new_tokens}"
         if self.context <= new_tokens:
             raise UserError(f"There is no room for a prompt: {reason}.")
-        limit = Limit(self.context - new_tokens, reason).at_most(self.options.max_prompt_tokens, "task.max_prompt_tokens")
+        limit = Limit(self.context - new_tokens, reason).at_most(
+            self.options.max_prompt_tokens, "task.max_prompt_tokens"
+        )
         fitted, uncut, longest = fit_prompts(rows, self.renderer, limit, self.long_rows, key)
         self.longest_prompt = max(self.longest_prompt, longest)
         return fitted, uncut

@@ -12,7 +12,8 @@ from alignrl_text.model.softmax import Softmax
 
 IsoDate = Annotated[str, BeforeValidator(lambda given: date.fromisoformat(str(given)).isoformat())]
 StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
 ]
 
 

@@ -42,6 +42,20 @@ def alignrl_algorithms() -> list[type[alignrl.Algorithm]]:
 
 
 @alignrl.hookimpl
+def alignrl_kinds() -> list[type[alignrl.Component]]:
+    from alignrl_text.supervised.preferences import PreferenceLoss
+
+    return [PreferenceLoss]
+
+
+@alignrl.hookimpl
+def alignrl_preference_losses() -> list[type[alignrl.Component]]:
+    from alignrl_text.supervised.preferences import Sigmoid
+
+    return [Sigmoid]
+
+
+@alignrl.hookimpl
 def alignrl_recipes() -> Iterable[Path]:
     return (Path(__file__).parent / "recipes").glob("*.toml")
 

@@ -20,7 +20,16 @@ if TYPE_CHECKING:
     from alignrl_text.sampling.exported import TextPolicy
 
 SHOWN_PROMPT_CHARACTERS = 1000
-OPTIONS_OF_THE_EXPORT = ("chat", "chat_template_kwargs", "system", "stop", "top_k", "top_p", "keep_markers", "trust_remote_code")
+OPTIONS_OF_THE_EXPORT = (
+    "chat",
+    "chat_template_kwargs",
+    "system",
+    "stop",
+    "top_k",
+    "top_p",
+    "keep_markers",
+    "trust_remote_code",
+)
 
 
 class TextTask(TextOptions, Task):

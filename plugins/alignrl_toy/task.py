@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from alignrl import Component, Metrics, Need, Setup, UserError
-from alignrl_text import Completion, Sequences, TextTask, judge
+from alignrl import Component, Metrics, Need, Processes, Setup, UserError
+from alignrl_text import Episode, Sequences, TextTask, Turn, with_rewards
 from alignrl_toy.language import END, PROMPTS, WORDS, make_model, make_tokenizer
 from alignrl_toy.optimum import every_completion, expected, objective, optimal_logprobs
 
@@ -48,33 +48,33 @@ class ToyTask(TextTask):
     def everything(self) -> Sequences:
         """Each prompt with each of its possible completions."""
         completions = every_completion(len(WORDS), WORDS.index(END), self.max_new_tokens)
-        prompts = self.renderer.encode([{"prompt": prompt} for prompt in PROMPTS])
+        prompts = self.corpus.renderer.encode([{"prompt": prompt} for prompt in PROMPTS])
         return Sequences([prompt for prompt in prompts for _ in completions], completions * len(prompts))
 
     @cached_property
     def rewards(self) -> Tensor:
         """What the run's rewards say of `everything`, with NaN where none applies."""
-        completions = []
+        episodes = []
         for prompt_ids, ids in zip(self.everything.prompts, self.everything.completions, strict=True):
             row, words = {"prompt": WORDS[prompt_ids[0]]}, [WORDS[token] for token in ids]
             text = "".join(f" {word}" for word in words if word != END)
-            completions.append(Completion(row, list(prompt_ids), list(ids), text, END in words, {}))
-        judge(self.run.rewards, completions)
-        scores = [torch.nan if done.reward is None else done.reward for done in completions]
+            episodes.append(Episode(row, 0, (Turn(prompt_ids, ids),), END in words, text))
+        scored = with_rewards(episodes, self.run.rewards, Processes())  # each process lists them all
+        scores = [torch.nan if done.reward is None else done.reward for done in scored]
         return torch.tensor(scores, dtype=torch.float64).view(len(PROMPTS), -1)
 
     @cached_property
     def start_logprobs(self) -> Tensor:
-        return self._logprobs(self.models.reference_logprobs)
+        return self._logprobs(self.policy.reference_logprobs)
 
     def current_logprobs(self) -> Tensor:
         """`[prompts, completions]`: the log-probability of each of `everything`."""
-        return self._logprobs(lambda sequences: self.models.policy.score(sequences).logprobs)
+        return self._logprobs(lambda sequences: self.policy.score(sequences).logprobs)
 
     @torch.no_grad()
     def _logprobs(self, score: Callable[[Sequences], Tensor]) -> Tensor:
         sums = torch.zeros(len(self.everything), dtype=torch.float64)
-        for rows in self.models.policy.micro_batches(self.everything, self.models.budget):
+        for rows in self.policy.micro_batches(self.everything):
             sums[rows] = score(self.everything.select(rows)).cpu().double().sum(1)
         return sums.view(len(PROMPTS), -1)
 

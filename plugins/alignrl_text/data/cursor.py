@@ -16,7 +16,7 @@ class Cursor:
     def take(self, iteration: int, count: int) -> list[int]:
         """The next indices. An iteration may ask several times."""
         if iteration != self._iteration:
-            if iteration != self._iteration + 1:  # nothing is known of those before, so each is taken to be like it
+            if not self._iteration:  # any earlier iterations are taken to have been like this one
                 self.position = (iteration - 1) * count
             self._start = self.position
         elif self._is_restored:  # the run was saved in the middle of this iteration, which now begins again

@@ -16,15 +16,15 @@ from transformers.utils.hub import cached_file
 
 from alignrl import Setup, UserError
 from alignrl_text.chat import ChatTemplate, plain_text, tokenize
+from alignrl_text.corpus import CORPUS, corpus_of
 from alignrl_text.data import Prompt, Row
+from alignrl_text.episode import Ids
 from alignrl_text.model.fast.linear import linear_layers, narrow_frozen_weights, use_fast_matmuls
 from alignrl_text.model.loading import context_length, load_config, load_model, load_tokenizer
 from alignrl_text.model.network import autocast, replaced_forward
 from alignrl_text.model.precision import exact_matmuls
-from alignrl_text.episode import Ids
 from alignrl_text.model.sequences import padded, within_budget
 from alignrl_text.model.shortcuts import TOLERANCE, try_kernels
-from alignrl_text.corpus import CORPUS, corpus_of
 
 TOKEN_BUDGET = 1024
 FORMAT_KEY = "alignrl_text_format"

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alignrl_text.episode import Ids
 from alignrl_text.model.fast.cache import SharedCache
 from alignrl_text.model.fast.layout import one_row, packed_layout, padded_layout
 from alignrl_text.model.fast.linear import fixed_weights
 from alignrl_text.model.language_model import LanguageModel
-from alignrl_text.episode import Ids
 from alignrl_text.model.sequences import Sequences, padded
 
 Predictor = Callable[..., tuple[Tensor, Any]]

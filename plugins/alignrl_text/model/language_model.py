@@ -13,8 +13,8 @@ from alignrl import Need, Scores, linear
 from alignrl_text.model.fast.linear import fixed_matmul
 from alignrl_text.model.fast.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
 from alignrl_text.model.network import Network, autocast
-from alignrl_text.model.softmax import Softmax
 from alignrl_text.model.sequences import Sequences
+from alignrl_text.model.softmax import Softmax
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """transformers' name for a model's cache, and the older ones that models with code of their own still use."""
@@ -23,9 +23,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 class LanguageModel(Network):
     """`softmax` of the logits of the tokenizer's ids. The model's generation config has no say."""
 
-    def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, vocabulary: int, softmax: Softmax
-    ) -> None:
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, vocabulary: int, softmax: Softmax) -> None:
         super().__init__(model, device, dtype)
         self.vocabulary, self.softmax = min(vocabulary, len(self.head.weight)), softmax
         takes = inspect.signature(model.forward).parameters
@@ -72,7 +70,9 @@ class LanguageModel(Network):
         weight, bias = self._output_layer()
         centre = OutputMatrix(weight, self.dtype).centre
         with autocast(self.device, self.dtype):
-            return linear(hidden / self.softmax.temperature, weight if centre is None else weight - centre, bias).float()
+            return linear(
+                hidden / self.softmax.temperature, weight if centre is None else weight - centre, bias
+            ).float()
 
     @contextmanager
     def _sparse_tied_lookup(self) -> Iterator[None]:

@@ -1,21 +1,18 @@
 """LoRA adapters, through peft: adding, loading, switching off and merging them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from alignrl import Setup, UserError, full_tensor
-from alignrl_text.model.options import ModelOptions
+from alignrl import UserError
 from alignrl_text.episode import Ids
-from alignrl_text.model.sharding import transformer_blocks
+from alignrl_text.model.options import ModelOptions
 
 COMMON_TOKENS = 128
 """A template's markers are among this many of the commonest tokens, even if the tokenizer does not list them."""

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence, Set
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any

@@ -13,16 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from alignrl import UserError, digest
+from alignrl import UserError
 from alignrl_text.model.loading import hub_revision
 
 
 class StartingModel:
     """Gives fp32 copies of a model as it was loaded: for the reference, a critic and the export, maybe hours later."""
 
-    def __init__(
-        self, model: Any, source: Any, load: Callable[..., Any], digest_of: Callable[[Any], str]
-    ) -> None:
+    def __init__(self, model: Any, source: Any, load: Callable[..., Any], digest_of: Callable[[Any], str]) -> None:
         """`load` made the model from the source, and takes a `revision`."""
         self.digest, self._digest_of = digest_of(model), digest_of
         revision = hub_revision(source)

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from alignrl import Setup, State, UserError, digest, full_tensor, load_module_state, module_state
 from alignrl_text.corpus import Corpus
 from alignrl_text.data.splits import save_trained
-from alignrl_text.episode import Ids
 from alignrl_text.model.budget import default_token_budget
 from alignrl_text.model.fast.linear import narrow_frozen_weights
 from alignrl_text.model.loading import save_model

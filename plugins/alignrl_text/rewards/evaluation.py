@@ -3,7 +3,6 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from statistics import fmean
 from typing import Any, cast

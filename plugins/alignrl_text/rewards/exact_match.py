@@ -8,10 +8,10 @@ from typing import Any
 
 from alignrl import Reward, Setup, UserError, suggest
 from alignrl_text.chat import plain_text
+from alignrl_text.corpus import CORPUS, corpus_of
 from alignrl_text.data import Prompt, Row, is_undesirable
 from alignrl_text.data.cells import decoded, follow, is_empty, locate, without_arrays
 from alignrl_text.rewards.answers import Expected, Search
-from alignrl_text.corpus import CORPUS, corpus_of
 
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution", "completion")
 

@@ -40,11 +40,14 @@ def as_batch(episodes: Sequence[Episode], gamma: float, device: torch.device) ->
     return Batch(gamma=gamma, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
-def as_rollout(episodes: Sequence[Episode], starts: Sequence[int], gamma: float, run: Setup, *, is_first: bool) -> Rollout:
+def as_rollout(
+    episodes: Sequence[Episode], starts: Sequence[int], gamma: float, run: Setup, *, is_first: bool
+) -> Rollout:
     """An episode that no reward applies to is counted, and left out of the batch."""
     scored = [episode for episode in episodes if episode.reward is not None]
     lines = {
-        row: summary_of(episode) | {"prompt_ids": episode.turns[0].observation_ids, "completion_ids": episode.action_ids}
+        row: summary_of(episode)
+        | {"prompt_ids": episode.turns[0].observation_ids, "completion_ids": episode.action_ids}
         for row, episode in enumerate(scored[:LOGGED_SAMPLES])
     }
     samples = gathered([summary_of(episode) for episode in episodes], run.processes)

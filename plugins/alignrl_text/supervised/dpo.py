@@ -7,15 +7,15 @@ from torch import Tensor
 
 from alignrl import Need
 from alignrl_text.supervised.examples import Example
-from alignrl_text.supervised.pairs import Pairwise
-from alignrl_text.supervised.policy_stage import PolicyStage
+from alignrl_text.supervised.language import LanguageStage, sequences_of
+from alignrl_text.supervised.preferences import Pairwise
 
 
-class DPO(PolicyStage, Pairwise):
+class DPO(LanguageStage, Pairwise):
     """Direct preference optimisation: Bradley-Terry on the reward β log π/π_start (Rafailov et al., 2023)."""
 
     name = "dpo"
-    needs = {Need.TEXT, Need.REFERENCE}
+    needs = {*LanguageStage.needs, Need.REFERENCE}
     lora_learning_rate = 5e-5
 
     learning_rate: NonNegativeFloat = 5e-6
@@ -23,7 +23,9 @@ class DPO(PolicyStage, Pairwise):
     beta: PositiveFloat = 0.1
     """β: the price of a nat of KL to the starting policy."""
 
-    def figures(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+    def metrics(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        sequences = sequences_of(examples)
         # First, so that the reference's activations are gone before the policy's are kept.
-        reference = self.logprobs(examples, self.models.reference_logprobs)
-        return self.compare(self.beta * (self.logprobs(examples) - reference))
+        reference = self.policy.reference_logprobs(sequences).sum(1)
+        log_ratios = self.policy.score(sequences).logprobs.sum(1) - reference
+        return self.compare(self.beta * log_ratios.view(-1, 2), examples)

@@ -3,25 +3,28 @@
 import math
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
-from alignrl import Algorithm, Component, Iteration, Metrics, Need, Optimizer, OptimizerOptions, Setup, State, UserError
+from alignrl import Algorithm, Component, Iteration, Metrics, Optimizer, OptimizerOptions, Setup, State, UserError
 from alignrl_text.chat import plain_text
+from alignrl_text.chat.fitting import Limit
+from alignrl_text.corpus import CORPUS, corpus_of
 from alignrl_text.data import Row
-from alignrl_text.data.cursor import shuffled_stream
-from alignrl_text.data.splits import row_hashes
-from alignrl_text.model.sharding import evened
-from alignrl_text.supervised.examples import Encoder, Example, Fitter, pieces_of
-from alignrl_text.task import TextTask
+from alignrl_text.data.cursor import Cursor
+from alignrl_text.options import TextOptions
+from alignrl_text.supervised.examples import Encoder, Example, Fitter, episodes_of
+
+if TYPE_CHECKING:
+    from alignrl_text.model.trainable import Trainable
 
 FEW_ITERATIONS = 100
 MOST_DEFAULT_EPOCHS = 3
@@ -31,48 +34,45 @@ LEFT_OUT = {
     "false_label": "have the label false",
     "zero_weight": "have only replies with a weight of 0",
 }
-Figures = dict[str, NDArray[np.float64]]
+PerExample = dict[str, NDArray[np.float64]]
 
 
 class Supervised(OptimizerOptions, Algorithm):
-    """A stage gives each example's figures, `loss` among them. The loop splits, averages and steps."""
+    """A stage gives each example's metrics, `loss` among them. The loop splits, averages and steps."""
 
-    needs = {Need.TEXT}
+    needs = {CORPUS}
     parallel = True
     evaluates_start = True
-    parts: ClassVar[tuple[str, ...]]
-    """The columns that hold a row's sides."""
+    columns: ClassVar[tuple[str, ...]]
+    """The columns that hold a row's completions."""
     lora_learning_rate: ClassVar[float]
     """The default where an adapter is trained."""
 
     batch_size: PositiveInt = 16
     """Rows per iteration, over all processes."""
     epochs: PositiveFloat | None = None
-    """Passes over the data, unless `iterations` is set. When unset, 1; on small data up to 3, for 100 iterations."""
+    """How many passes to make over the data. It applies only if `iterations` is not set. When both are unset, the
+    run makes 1 pass, or up to 3 if it needs them to reach 100 iterations."""
     max_tokens: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion; see `task.long_prompts`. When unset, the model's context."""
 
     @abstractmethod
-    def prepare(self) -> Iterable[nn.Parameter]:
-        """Call `read`, load the model, and return its parameters."""
+    def prepare(self) -> "Trainable":
+        """Call `read`, and load the model."""
 
     @abstractmethod
     def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
-        """Indices of examples, in parts that each fit in memory."""
+        """The indices of each pass's examples."""
 
     @abstractmethod
-    def figures(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        """`[N]` figures of one micro-batch. A figure's mean is its sum over the sum of `units`."""
+    def metrics(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        """`[N]` metrics of one micro-batch. A metric's mean is its sum over the sum of `units`."""
 
     def units(self, examples: Sequence[Example]) -> int:
         return len(examples)
 
-    def in_fp32(self) -> AbstractContextManager[None]:
-        """A context in which `figures` are those of the exported model, whatever training computes in."""
-        return nullcontext()
-
-    def derived(self, means: Metrics, figures: Figures) -> Metrics:
-        """Further figures for an evaluation, from those of `held_out`."""
+    def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
+        """Further metrics for an evaluation, from those of `held_out`."""
         return {}
 
     def shaped(self, row: Row) -> Row:
@@ -84,37 +84,35 @@ class Supervised(OptimizerOptions, Algorithm):
         return True
 
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
-        adapted = getattr(chosen["task"], "trains_adapter", False)
+        adapted = CORPUS in chosen["task"].provided() and cast(TextOptions, chosen["task"]).trains_adapter
         return {"algorithm": {"learning_rate": self.lora_learning_rate}} if adapted else {}
-
-    def verify(self, chosen: Mapping[str, Component]) -> None:
-        if not isinstance(chosen["task"], TextTask):
-            raise UserError(f"The algorithm '{self.name}' needs task.name=text.")
 
     def setup(self, run: Setup) -> None:
         super().setup(run)
-        assert isinstance(run.task, TextTask)
-        self.task, split = run.task, run.task.split
+        self.corpus = corpus_of(run)
+        split = self.corpus.split
         train = [*filter(self.is_wanted, split.train)]
         held_out = [*filter(self.is_wanted, split.held_out)] if split.holds_out else []
-        self.training_rows, self.counts = len(train), Counter[str]()
+        self.counts = Counter[str]()
         if unwanted := len(split.train) + len(split.held_out) * split.holds_out - len(train) - len(held_out):
             run.say(f"Left out {unwanted} rows whose label is false.")
             self.counts.update(false_label=unwanted)
         rows = {"task.data": train + held_out}
-        if self.task.eval_data is not None:
+        if self.corpus.options.eval_data is not None:
             rows = {"task.data": train, "task.eval_data": held_out}
+        self._training_rows = len(train)
         self.rows = {key: self._checked(rows[key], key) for key in rows}
-        self.optimizer = Optimizer(self, [(self.prepare(), None)], run)
-        self.stream, self.steps = shuffled_stream(self.examples, run), 0
+        self.model = self.prepare()
+        self.optimizer = Optimizer(self, [(self.model.parameters(), None)], run)
+        self.cursor, self.steps = Cursor(len(self.examples), run), 0
         self.rows_per_step = min(self.batch_size, len(self.examples))
         self._plan()
 
     def _checked(self, rows: list[Row], key: str) -> list[Row]:
         rows = [self.shaped(row) for row in rows]
-        if lacking := [row for row in rows if any(part not in row for part in self.parts)]:
-            wanted = " and ".join(f"`{part}`" for part in self.parts)
-            example = " ".join(f"task.columns.{part}=NAME" for part in self.parts)
+        if lacking := [row for row in rows if any(column not in row for column in self.columns)]:
+            wanted = " and ".join(f"`{column}`" for column in self.columns)
+            example = " ".join(f"task.columns.{column}=NAME" for column in self.columns)
             raise UserError(
                 f"The algorithm '{self.name}' needs {wanted}, which {len(lacking)} of the {len(rows)} rows in {key} "
                 f"lack. The first has {', '.join(lacking[0]):.200}, and starts "
@@ -124,18 +122,13 @@ class Supervised(OptimizerOptions, Algorithm):
 
     def read(self, encoder: Encoder, context: int) -> None:
         """Turn the rows into `examples` and `held_out`."""
-        task, limit, reason = self.task, context, "the model's context"
-        if self.max_tokens is not None and self.max_tokens < limit:
-            limit, reason = self.max_tokens, "algorithm.max_tokens"
-        fitter = Fitter(encoder, self.parts, limit, reason, task.max_prompt_tokens, task.long_prompts, self.run.say)
-        fitted = [pair for key, rows in self.rows.items() for pair in zip(rows, fitter.fit(rows, key), strict=True)]
-        trained = self.training_rows
-        held_out = [(row, example) for row, example in fitted[trained if task.split.holds_out else 0 :] if example]
-        self.examples = [example for _, example in fitted[:trained] if example]
-        self.held_out = [example for _, example in held_out]
-        self.held_out_prompts = row_hashes([row for row, _ in held_out])[1].tolist()
+        limit = Limit(context, "the model's context").at_most(self.max_tokens, "algorithm.max_tokens")
+        fitter = Fitter(encoder, self.columns, limit, self.corpus.options.max_prompt_tokens, self.corpus.long_rows)
+        fitted = [example for key, rows in self.rows.items() for example in fitter.fit(rows, key)]
+        self.examples = [*filter(None, fitted[: self._training_rows])]
+        self.held_out = [*filter(None, fitted[self._training_rows :])] if self.corpus.split.holds_out else self.examples
         self.counts.update(fitter.counts)
-        if not self.examples or not held_out:
+        if not self.examples or not self.held_out:
             causes = ", and ".join(f"{self.counts[name]} {why}" for name, why in LEFT_OUT.items() if self.counts[name])
             raise UserError(f"No row is left to {'evaluate' if self.examples else 'train'} on: {causes}.")
 
@@ -152,47 +145,61 @@ class Supervised(OptimizerOptions, Algorithm):
         if self.epochs is not None and abs(epochs - self.epochs) * per_epoch >= 1:
             self.run.say(f"algorithm.epochs ({self.epochs:g}) has no effect, since iterations is set.")
 
-    def _measure(self, examples: Sequence[Example], *, learn: bool) -> tuple[Metrics, Figures]:
-        """The figures' means, and each example's own, over all processes. `learn` leaves the mean loss's gradient."""
+    def _measure(self, examples: Sequence[Example], *, learn: bool) -> tuple[Metrics, PerExample]:
+        """The metrics' means, and each example's own, over all processes. `learn` leaves the mean loss's gradient."""
         processes, units = self.run.processes, self.units(examples)
         share = processes.share(len(examples))
         mine = examples[share.start : share.stop]
-        parts = [[share[at] for at in part] for part in self.micro_batches(mine)] if mine else []
+        passes = [[share[at] for at in rows] for rows in self.micro_batches(mine)] if mine else []
         found = []
         with torch.set_grad_enabled(learn):
-            for rows in evened(parts, self.run):
-                part = self.figures([examples[row] for row in rows or [0]])
+            for rows in self.run.with_fillers(passes):
+                metrics = self.metrics([examples[row] for row in rows or [0]])
                 if learn:
-                    (part["loss"].sum() * (bool(rows) / units)).backward()
+                    (metrics["loss"].sum() * (bool(rows) / units)).backward()
                 if rows:
-                    found.append((rows, {name: figure.tolist() for name, figure in part.items()}))
-        figures: Figures = defaultdict(lambda: np.zeros(len(examples)))
+                    found.append((rows, {name: values.tolist() for name, values in metrics.items()}))
+        per_example: PerExample = defaultdict(lambda: np.zeros(len(examples)))
         for rows, numbers in chain.from_iterable(processes.gather(found)):
             for name, values in numbers.items():
-                figures[name][rows] = values
-        return {name: float(values.sum()) / units for name, values in figures.items()}, figures
+                per_example[name][rows] = values
+        return {name: float(values.sum()) / units for name, values in per_example.items()}, per_example
 
     def iterate(self, iteration: int) -> Iteration:
         learning_rate = self.optimizer.schedule(iteration, self.run.settings.iterations)
-        batch = self.stream(iteration, self.rows_per_step)
+        batch = [self.examples[at] for at in self.cursor.take(iteration, self.rows_per_step)]
         means, _ = self._measure(batch, learn=True)
         norm = self.optimizer.step(means["loss"])
-        self.steps += sum(piece.trained_tokens for piece in pieces_of(batch))
+        self.steps += sum(episode.length for episode in episodes_of(batch))
         epoch = iteration * self.rows_per_step / len(self.examples)
         return Iteration(
             {**means, "epoch": epoch, "steps": self.steps, "grad_norm": norm, "learning_rate": learning_rate}
         )
 
     def evaluate(self) -> Metrics:
-        with self.in_fp32():
-            means, figures = self._measure(self.held_out, learn=False)
-        means |= self.derived(means, figures)
+        with self.model.in_fp32():
+            means, per_example = self._measure(self.held_out, learn=False)
+        means |= self.derived(means, per_example)
         rows = {"trained": len(self.examples), "evaluated": len(self.held_out), **self.counts}
-        return {**means, "evaluated_on": self.task.split.description.replace("prompts", "rows"), "rows": rows}
+        return {**means, "evaluated_on": self.corpus.split.description.replace("prompts", "rows"), "rows": rows}
+
+    def export(self, folder: Path) -> None:
+        self.model.export(folder)
+
+    def export_size(self) -> int:
+        return self.model.export_size()
+
+    def adopt(self, folder: Path) -> None:
+        self.model.adopt(folder)
 
     def state(self) -> State:
-        return {"optimizer": self.optimizer.state(), "steps": self.steps}
+        """The cursor needs no saving, since every iteration takes equally many rows."""
+        return {"model": self.model.state(), "optimizer": self.optimizer.state(), "steps": self.steps}
 
     def load_state(self, state: State) -> None:
+        self.model.load_state(state["model"])
         self.optimizer.load_state(state["optimizer"])
         self.steps = state["steps"]
+
+    def fingerprints(self) -> dict[str, str]:
+        return self.model.fingerprints()

@@ -1,44 +1,47 @@
-"""A completion as the sequences on which a causal model is scored."""
+"""A completion as the turns on which a causal model is scored."""
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 from alignrl_text.chat import Renderer, Reply
 from alignrl_text.data import Row
-from alignrl_text.supervised.examples import Piece, Side
+from alignrl_text.episode import Turn
+from alignrl_text.supervised.examples import Turns
 
 
 class ReplyEncoder:
     """Every assistant's turn in a completion is trained, up to and with the token that ends it."""
 
     def __init__(self, renderer: Renderer) -> None:
-        self.renderer, self.plain = renderer, Renderer(renderer.template, chat=False)
+        self.renderer = renderer
 
-    def encode(self, rows: Sequence[Row], part: str) -> list[Side]:
-        return [_merged(replies) for replies in self.renderer.replies(rows, part)]
+    def encode(self, rows: Sequence[Row], column: str) -> list[Turns]:
+        return [_as_turns(replies) for replies in self.renderer.replies(rows, column)]
 
     def prompt_tokens(self, row: Row) -> int:
-        return len(self.renderer.encode([row])[0] if row["prompt"] else self.plain.encode([{"prompt": ""}])[0])
+        """An empty prompt is the token that starts a text."""
+        return len(self.renderer.encode([row])[0]) if row["prompt"] else 1
 
-    def cut(self, row: Row, part: str, limit: int) -> Side:
+    def cut(self, row: Row, column: str, limit: int) -> Turns:
         """A cut completion has no end token, so the model does not learn to stop in mid-sentence."""
-        side = []
-        for piece in self.encode([row], part)[0]:
-            if (room := limit - len(piece.prompt)) > 0:
-                untrained = tuple((start, min(stop, room)) for start, stop in piece.untrained if start < room)
-                side.append(Piece(piece.prompt, piece.completion[:room], untrained))
-        return side
+        kept, room = [], limit
+        for turn in self.encode([row], column)[0]:
+            room = (limit if turn.new_context else room) - len(turn.observation_ids)
+            if room > 0:
+                kept.append(replace(turn, action_ids=turn.action_ids[:room]))
+            room -= len(turn.action_ids)
+        return tuple(kept)
 
 
-def _merged(replies: list[Reply]) -> Side:
-    """Join a reply to the one before if its prompt begins with all of that one, so that both take one pass."""
-    side: Side = []
+def _as_turns(replies: list[Reply]) -> Turns:
+    """A reply whose prompt begins with all of the one before only adds to the context, so both take one pass."""
+    turns: list[Turn] = []
+    context: list[int] = []
     for prompt, ids in replies:
-        last = side[-1] if side else None
-        if last is None or prompt[: len(last)] != [*last.prompt, *last.completion]:
-            side.append(Piece(array("i", prompt), array("i", ids)))
-            continue
-        between = prompt[len(last.prompt) :]
-        untrained = (*last.untrained, (len(last.completion), len(between)))
-        side[-1] = Piece(last.prompt, array("i", [*between, *ids]), untrained)
-    return side
+        is_new = prompt[: len(context)] != context
+        turns.append(
+            Turn(array("i", prompt if is_new else prompt[len(context) :]), array("i", ids), new_context=is_new)
+        )
+        context = [*prompt, *ids]
+    return tuple(turns)

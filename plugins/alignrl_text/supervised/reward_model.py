@@ -3,26 +3,26 @@
 import bisect
 import math
 from array import array
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 import alignrl
-from alignrl import State, Task
+from alignrl import Task
 from alignrl_text.data import Row, as_messages
-from alignrl_text.data.splits import save_trained
+from alignrl_text.episode import Turn
 from alignrl_text.model.sequences import within_budget
-from alignrl_text.supervised.examples import Example, Piece, Side, longest, pieces_of
-from alignrl_text.supervised.pairs import Pairwise
+from alignrl_text.supervised.examples import Example, Turns, episodes_of, longest
+from alignrl_text.supervised.preferences import Pairwise
 
 if TYPE_CHECKING:
     from alignrl_text.model.classifier import Classifier, TextFormat
+    from alignrl_text.model.scorer import Scorer
 
 CPU_PASS_COST = 128
 """One more pass takes a CPU as long as this many tokens of padding."""
@@ -39,52 +39,38 @@ class RewardModel(Pairwise):
     centring: NonNegativeFloat = 0.0
     """The weight of a penalty on (r_chosen + r_rejected)², which keeps the scores near zero."""
 
-    def prepare(self) -> Iterable[nn.Parameter]:
-        from alignrl_text.supervised.scoring_model import ScoringModel
+    def prepare(self) -> "Scorer":
+        from alignrl_text.model.scorer import Scorer
 
         if self.run.rewards:
             self.run.say("The reward table is left out: a reward model learns from the pairs alone.")
-        self.scorer = ScoringModel(self.task, self.run, self._text_format())
+        self.scorer, renderer = Scorer(self.corpus, self.run, self._text_format()), self.corpus.renderer
         if self.scorer.text_format != "template":
             for row in chain(*self.rows.values()):
-                self.task.renderer.template.without_template(row)
-        self.read(_TextEncoder(self.scorer.classifier), self.scorer.classifier.context)
-        first = self.task.renderer.tokenizer.decode(list(self.examples[0][0][0].completion))
+                renderer.template.without_template(row)
+        self.read(_TextEncoder(self.scorer.network), self.scorer.network.context)
+        first = renderer.tokenizer.decode(self.examples[0][0].action_ids)
         self.run.say(f"The model sees the first chosen text as:\n{first!r:.1000}")
-        return self.scorer.classifier.parameters()
+        return self.scorer
 
     def _text_format(self) -> "TextFormat":
-        task, rows = self.task, self.rows["task.data"]
+        rows = self.rows["task.data"]
         conversational = any(not isinstance(row["chosen"], str) for row in rows)
         if not conversational and not any(row["prompt"] for row in rows):
             return "plain"
-        return "template" if task.uses_chat else "lines" if conversational else "joined"
+        return "template" if self.corpus.renderer.chat else "lines" if conversational else "joined"
 
     def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
-        budget = self.scorer.budget if self.scorer.classifier.pads else 0
+        budget = self.scorer.budget if self.scorer.network.pads else 0
         pass_cost = CPU_PASS_COST if self.run.device.type == "cpu" else math.inf
         return within_budget([2 * longest([example]) for example in examples], budget, pass_cost)
 
-    def figures(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        classifier, texts = self.scorer.classifier, [piece.completion for piece in pieces_of(examples)]
+    def metrics(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        classifier, texts = self.scorer.network, [episode.turns[0].action_ids for episode in episodes_of(examples)]
         logits = classifier(texts) if classifier.pads else torch.cat([classifier([text]) for text in texts])
         rewards = logits.view(-1, 2)
-        figures = self.compare(rewards)
-        return figures | {"loss": figures["loss"] + self.centring * rewards.sum(1).square()}
-
-    def in_fp32(self) -> AbstractContextManager[None]:
-        return self.scorer.in_fp32()
-
-    def export(self, folder: Path) -> None:
-        self.scorer.export(folder)
-        if self.run.processes.is_main:
-            save_trained(self.task.split.trained, folder)
-
-    def export_size(self) -> int:
-        return 4 * sum(weight.numel() for weight in self.scorer.classifier.parameters())
-
-    def adopt(self, folder: Path) -> None:
-        self.scorer.adopt(folder)
+        metrics = self.compare(rewards, examples)
+        return metrics | {"loss": metrics["loss"] + self.centring * rewards.sum(1).square()}
 
     @classmethod
     def load_policy(cls, folder: Path, task: type[Task]) -> "Classifier":
@@ -93,16 +79,6 @@ class RewardModel(Pairwise):
         trust = alignrl.Run(folder.parent).config["task"]["trust_remote_code"]
         return Classifier.load(str(folder), None, "task.model", None, trust_remote_code=trust).frozen()
 
-    def state(self) -> State:
-        return super().state() | {"model": alignrl.module_state(self.scorer.classifier)}
-
-    def load_state(self, state: State) -> None:
-        super().load_state(state)
-        alignrl.load_module_state(self.scorer.classifier, state["model"])
-
-    def fingerprints(self) -> dict[str, str]:
-        return {"The starting model, task.model,": self.scorer.start_digest}
-
 
 class _TextEncoder:
     """The classifier's own encoding, which is what it gets again as a reward."""
@@ -110,27 +86,31 @@ class _TextEncoder:
     def __init__(self, classifier: "Classifier") -> None:
         self.classifier = classifier
 
-    def encode(self, rows: Sequence[Row], part: str) -> list[Side]:
-        encoded = self.classifier.encode([row["prompt"] for row in rows], [row[part] for row in rows], rows)
-        return [[Piece((), array("i", ids))] for ids in encoded]
+    def encode(self, rows: Sequence[Row], column: str) -> list[Turns]:
+        encoded = self.classifier.encode([row["prompt"] for row in rows], [row[column] for row in rows], rows)
+        return [(Turn((), array("i", ids)),) for ids in encoded]
 
     def prompt_tokens(self, row: Row) -> int:
-        return len(self.encode([row | {"completion": ""}], "completion")[0][0])
+        return len(self.encode([row | {"completion": ""}], "completion")[0][0].action_ids)
 
-    def cut(self, row: Row, part: str, limit: int) -> Side:
+    def cut(self, row: Row, column: str, limit: int) -> Turns:
         """Words are cut, not tokens, since the score is read at the markers that close the text."""
-        turns = as_messages(row[part], "assistant")
+        turns = as_messages(row[column], "assistant")
 
-        def opening(characters: int) -> Side:
+        def opening(characters: int) -> Turns:
             kept: list[dict[str, Any]] = []
             for turn in turns:
                 if characters > 0 or not kept:
                     kept.append(turn | {"content": turn["content"][:characters]})
                 characters -= len(turn["content"])
-            return self.encode([row | {part: kept[0]["content"] if isinstance(row[part], str) else kept}], part)[0]
+            return self.encode([row | {column: kept[0]["content"] if isinstance(row[column], str) else kept}], column)[
+                0
+            ]
 
-        if len((whole := self.encode([row], part)[0])[0]) <= limit:
-            return whole
+        if len((uncut := self.encode([row], column)[0])[0].action_ids) <= limit:
+            return uncut
         total = sum(len(turn["content"]) for turn in turns)
-        fitting = bisect.bisect_left(range(total), True, key=lambda characters: len(opening(characters)[0]) > limit)
-        return opening(fitting - 1) if fitting > 1 else []
+        fitting = bisect.bisect_left(
+            range(total), True, key=lambda characters: len(opening(characters)[0].action_ids) > limit
+        )
+        return opening(fitting - 1) if fitting > 1 else ()

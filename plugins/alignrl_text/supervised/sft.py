@@ -11,16 +11,16 @@ from torch import Tensor
 from alignrl import Metrics
 from alignrl_text.chat import joined
 from alignrl_text.data import Conversation, Row, is_undesirable
-from alignrl_text.supervised.examples import Example, pieces_of
-from alignrl_text.supervised.loop import Figures
-from alignrl_text.supervised.policy_stage import PolicyStage
+from alignrl_text.supervised.examples import Example, episodes_of
+from alignrl_text.supervised.language import LanguageStage, sequences_of
+from alignrl_text.supervised.loop import PerExample
 
 
-class SFT(PolicyStage):
+class SFT(LanguageStage):
     """Supervised fine-tuning: the mean negative log-prob of the completions' tokens, and of none of the prompts'."""
 
     name = "sft"
-    parts: ClassVar[tuple[str, ...]] = ("completion",)
+    columns: ClassVar[tuple[str, ...]] = ("completion",)
     lora_learning_rate = 3e-4
 
     learning_rate: NonNegativeFloat = 5e-5
@@ -29,7 +29,7 @@ class SFT(PolicyStage):
     """Which of the assistant's turns to train: `auto` is all of a whole conversation's, and none inside a `prompt`."""
 
     def is_wanted(self, row: Row) -> bool:
-        return self.task.data_version == 1 or not is_undesirable(row)
+        return self.corpus.options.data_version == 1 or not is_undesirable(row)
 
     def shaped(self, row: Row) -> Row:
         if "completion" not in row:
@@ -55,10 +55,10 @@ class SFT(PolicyStage):
         return self.shaped(Conversation(row, prompt=turns[: replies[-1]], completion=[turns[replies[-1]]]))
 
     def units(self, examples: Sequence[Example]) -> int:
-        return sum(piece.trained_tokens for piece in pieces_of(examples))
+        return sum(episode.length for episode in episodes_of(examples))
 
-    def figures(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        return {"loss": -self.logprobs(examples)[:, 0]}
+    def metrics(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        return {"loss": -self.policy.score(sequences_of(examples)).logprobs.sum(1)}
 
-    def derived(self, means: Metrics, figures: Figures) -> Metrics:
+    def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
         return {"perplexity": math.exp(min(means["loss"], math.log(sys.float_info.max)))}
