@@ -79,13 +79,14 @@ class TextTask(TextOptions, Task):
             )
 
     def evaluating(self, run: alignrl.Run) -> None:
-        self.trained = load_trained(run.model_folder)
-        then = run.config["task"]
+        own, then = load_trained(run.model_folder), run.config["task"]
+        self.trained = np.concatenate([self.trained, own])
         held_out = then["eval_share"] if then.get("eval_data", "none") == "none" else -1
-        if not self.trained.size and self.eval_data is None and self.eval_share > held_out:
+        has_other_data = isinstance(self.data, str) and then.get("data", self.data) != self.data
+        if not own.size and self.eval_data is None and (self.eval_share > held_out or has_other_data):
             raise UserError(
-                "This evaluation would hold out rows that the run was trained on. Leave task.eval_share as it was, "
-                "or give other rows as task.eval_data."
+                f"This evaluation could hold out rows that {run.path.name} was trained on. Leave task.data and "
+                "task.eval_share as they were, or give other rows as task.eval_data."
             )
 
     def setup(self, run: Setup) -> None:

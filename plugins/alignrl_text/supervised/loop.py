@@ -43,6 +43,7 @@ class Supervised(OptimizerOptions, Algorithm):
     needs = {CORPUS}
     parallel = True
     evaluates_start = True
+    headline_metrics: ClassVar[Sequence[str]] = ("loss",)
     columns: ClassVar[tuple[str, ...]]
     """The columns that hold a row's completions."""
     lora_learning_rate: ClassVar[float]

@@ -1,7 +1,7 @@
 """Learning from pairs: the kind `preference_loss`, and the loop that the reward model and DPO share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
 import torch
@@ -48,6 +48,8 @@ class Sigmoid(PreferenceLoss):
 class Pairwise(Supervised):
     uses = {PreferenceLoss.kind}
     columns: ClassVar[tuple[str, ...]] = ("chosen", "rejected")
+    headline_metrics: ClassVar[Sequence[str]] = ("accuracy",)
+    metric_labels: ClassVar[Mapping[str, str]] = {"accuracy": "share of pairs ranked as labelled"}
 
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The chance that a pair is labelled the wrong way round."""
@@ -71,9 +73,7 @@ class Pairwise(Supervised):
         component = self.run.component(PreferenceLoss)
         losses = component.loss(chosen, rejected)
         if not isinstance(losses, Tensor) or losses.shape != chosen.reward.shape:
-            raise UserError(
-                f"The preference loss '{component.name}' must return a tensor with one number for each pair."
-            )
+            raise UserError(f"The preference loss '{component.name}' must return one number for each pair.")
         return losses
 
     def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
