@@ -19,7 +19,7 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 @cache
 def _onednn_beats_mkl() -> bool:
-    """torch's fp32 products are MKL's, which leaves AMD's AVX-512 unused. Without that, oneDNN is the slower."""
+    """torch's fp32 matmuls are MKL's, which leaves AMD's AVX-512 unused. Without that, oneDNN is the slower."""
     features = torch.cpu.get_capabilities()
     is_amd = features.get("sse4a")
     return has_onednn(torch.float32) and bool(is_amd and features.get("avx512_f"))
@@ -37,8 +37,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         inputs = inputs.to(torch.get_autocast_dtype("cpu"))
     elif inputs.dtype == torch.float32 and not _onednn_beats_mkl():
         return torch.nn.functional.linear(inputs, weight, bias)
-    product: Any = _Linear.apply if torch.is_grad_enabled() else _Linear.forward
-    result: Tensor = product(inputs, weight, bias)
+    matmul: Any = _Linear.apply if torch.is_grad_enabled() else _Linear.forward
+    result: Tensor = matmul(inputs, weight, bias)
     return result
 
 
@@ -47,7 +47,7 @@ class _Linear(torch.autograd.Function):
     def forward(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         dtype = inputs.dtype
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        # A bare bf16 product is oneDNN's already, and that way reads transposed inputs without a copy.
+        # A bare bf16 matmul is oneDNN's already, and that way reads transposed inputs without a copy.
         if not has_onednn(dtype) or (dtype == torch.bfloat16 and bias is None):
             return torch.nn.functional.linear(inputs, weight, bias)
         return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")

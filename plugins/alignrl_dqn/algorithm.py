@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from alignrl import (
     Algorithm,
+    Batch,
     Component,
     Iteration,
     Metrics,
@@ -21,13 +22,14 @@ from alignrl import (
     State,
     Task,
     UserError,
-    configure,
+    Value,
     load_module_state,
     module_state,
 )
 from alignrl_dqn.options import DQNOptions
+from alignrl_dqn.q_network import QNetwork
 from alignrl_dqn.replay import Replay
-from alignrl_gym import Categorical, EnvTask, Policy, Steps, weights_like, with_backward
+from alignrl_gym import Categorical, Policy, Steps, environment_of, weights_like
 from alignrl_tabular import double_q_target, q_learning_target
 
 # How much of a round's sample is fetched at once, and how many rows of it the target network takes in one call.
@@ -59,19 +61,23 @@ class DQN(DQNOptions, Algorithm):
         }
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
-        if not isinstance(chosen["task"], EnvTask):
-            raise UserError(f"DQN needs a task built on alignrl_gym.EnvTask, and '{chosen['task'].name}' is not.")
         if chosen["value"].options()["clip"] is not None:
             raise UserError("value.clip is for on-policy algorithms. DQN limits large errors with algorithm.huber.")
+        if self.huber is not None and type(cast(Value, chosen["value"])).loss is not Value.loss:
+            raise UserError(
+                f"algorithm.huber would replace the loss of the value '{chosen['value'].name}'. "
+                "Set algorithm.huber=none to use that loss."
+            )
 
     def setup(self, run: Setup) -> None:
         super().setup(run)
-        assert isinstance(run.task, EnvTask) and run.value is not None
-        self.task, self.value = run.task, run.value
+        assert run.value is not None
+        self.task, self.value = environment_of(run.task), run.value
         if self.task.decode.count is None:
             raise UserError(f"DQN needs Discrete actions, and these are {self.task.decode.space}. Try ppo or trpo.")
         self.choice = Categorical(self.task.decode.count)
         self.value.build(run, self.choice.size)
+        self.q_network = QNetwork(self.value)
         self.target = copy.deepcopy(self.value.module)
         self.optimizer = Optimizer(self, [(self.value.module.parameters(), self.value.learning_rate)], run)
         self.replay = Replay(self.replay_size, self.task.encode)
@@ -85,16 +91,17 @@ class DQN(DQNOptions, Algorithm):
         scheduled = np.interp(steps, [0, self.exploration_steps], [self.epsilon_start, self.epsilon_end])
         return np.where(steps < self.learning_starts, 1.0, scheduled)
 
-    def action_values(self, observations: Tensor, network: nn.Module | None = None) -> Tensor:
-        """`[..., actions]`, with the actions that a state does not offer ruled out."""
+    def action_values(self, observations: Tensor, target: nn.Module | None = None) -> Tensor:
+        """`[N, actions]`, with the actions that a state does not offer ruled out. `target` lends its weights."""
         features = self.task.features_of(observations, self.value.reads)
-        return self.task.restricted((self.value.module if network is None else network)(features), observations)
+        values = self.q_network.forward(features) if target is None else self.q_network.with_weights(target, features)
+        return self.task.restricted(values, observations)
 
     def iterate(self, iteration: int) -> Iteration:
         learning_rate = self.optimizer.schedule(iteration, self.run.settings.iterations)
         rng, end = self.run.rng("dqn", iteration), iteration * self.steps_per_iteration
         explorer = _Explorer(self, rng)
-        figures: list[tuple[float, ...]] = []
+        updates: list[tuple[float, ...]] = []
         while (before := self.steps) < end:
             # The Q-network changes only in a round, so a copy made late is the copy that was due.
             next_round = (before // self.train_every + 1) * self.train_every
@@ -103,27 +110,26 @@ class DQN(DQNOptions, Algorithm):
                 load_module_state(self.target, module_state(self.value.module))
             if self.steps >= self.learning_starts:
                 rounds = self.steps // self.train_every - before // self.train_every
-                figures += self._train(rounds * self.gradient_steps, rng)
+                updates += self._train(rounds * self.gradient_steps, rng)
 
         metrics = self.task.episode_metrics() | {"kl": None, "steps": self.steps, "epsilon": self.epsilon(self.steps)}
-        if figures:
-            metrics |= zip(["value_loss", "grad_norm", "mean_q"], np.mean(figures, 0), strict=True)
-        return Iteration(metrics | {"updates": len(figures), "learning_rate": learning_rate})
+        if updates:
+            metrics |= zip(["value_loss", "grad_norm", "mean_q"], np.mean(updates, 0), strict=True)
+        return Iteration(metrics | {"updates": len(updates), "learning_rate": learning_rate})
 
     def _train(self, updates: int, rng: np.random.Generator) -> list[tuple[float, ...]]:
-        """Make some updates, and return the figures of those that were applied."""
-        figures = []
+        """Make some updates, and return the metrics of those that were applied."""
+        applied = []
         together = max(1, NUMBERS_AT_ONCE // (self.batch_size * self.task.encode.size))
         for done in range(0, updates, together):
             slots = rng.integers(len(self.replay), size=(min(together, updates - done), self.batch_size))
             sampled = self.replay.take(slots, self.run.device) | {"next_q": self._target_values(slots)}
             if not self.double:
                 sampled["targets"] = self.targets(sampled)
-            names = list(sampled) if self.double else ["observations", "actions", "targets"]
-            for fields in zip(*(sampled[name].unbind() for name in names), strict=True):
-                if (result := self._update(dict(zip(names, fields, strict=True)))) is not None:
-                    figures.append(result)
-        return figures
+            for fields in zip(*(field.unbind() for field in sampled.values()), strict=True):
+                if (result := self._update(dict(zip(sampled, fields, strict=True)))) is not None:
+                    applied.append(result)
+        return applied
 
     @torch.no_grad()
     def _target_values(self, slots: Any) -> Tensor:
@@ -145,23 +151,39 @@ class DQN(DQNOptions, Algorithm):
     def _update(self, sampled: Mapping[str, Tensor]) -> tuple[float, ...] | None:
         targets = self.targets(sampled) if self.double else sampled["targets"]
         features = self.task.features_of(sampled["observations"], self.value.reads)
-        values, backward = with_backward(self.value.module, features)
-        actions = sampled["actions"].unsqueeze(1)
-        predicted = values.gather(1, actions).squeeze(1)
-        # The Huber loss of an error e is s (e - s / 2), where its slope s is e, clipped.
-        errors = predicted - targets
-        slopes = errors if self.huber is None else errors.clamp(-self.huber, self.huber)
-        loss = slopes.dot(errors.sub(slopes, alpha=0.5)).item() / self.batch_size
-        backward(torch.zeros_like(values).scatter_(1, actions, slopes.unsqueeze(1) / self.batch_size))
-        if (norm := self.optimizer.step(loss)) is None:
+        predicted = self.q_network.forward(features).gather(1, sampled["actions"].unsqueeze(1))
+        loss = self._loss(predicted, targets.unsqueeze(1), sampled)
+        loss.backward()
+        if (norm := self.optimizer.step(loss.item())) is None:
             return None
-        return loss, norm, sum(predicted.tolist()) / self.batch_size
+        return loss.item(), norm, predicted.detach().mean().item()
+
+    def _loss(self, predicted: Tensor, targets: Tensor, sampled: Mapping[str, Tensor]) -> Tensor:
+        """The mean over `[N, 1]` predictions. The value's loss sees each transition as a row of one step."""
+        if self.huber is not None:
+            return nn.functional.huber_loss(predicted, targets, delta=self.huber)
+        rewards = sampled["rewards"].unsqueeze(1)
+        batch = Batch(
+            mask=torch.ones_like(rewards, dtype=torch.bool),
+            gamma=self.task.gamma,
+            observations=sampled["observations"].unsqueeze(1),
+            actions=sampled["actions"].unsqueeze(1),
+            scores=rewards,
+            rewards=rewards,
+            terminated=sampled["terminated"],
+            final_observations=sampled["next_observations"],
+            values=predicted.detach(),
+            targets=targets,
+        )
+        return self.value.loss(predicted, batch).mean()
 
     def evaluate(self) -> Metrics:
         return self.task.assess(self.action_values, self.choice, greedy=True)
 
     def _policy(self) -> Policy:
-        return Policy(self.task.encode, self.task.decode, self.value.module, self.choice, self.task.normalizer)
+        task, is_plain = self.task, type(self.value).predict is Value.predict
+        predict = None if is_plain else self.q_network.forward
+        return Policy(task.encode, task.decode, self.value.module, self.choice, task.normalizer, predict)
 
     def export(self, folder: Path) -> None:
         self.task.portable(self._policy(), self.action_values).save(folder)
@@ -176,15 +198,7 @@ class DQN(DQNOptions, Algorithm):
 
     @classmethod
     def load_policy(cls, folder: Path, task: type[Task]) -> Any:
-        if Policy.is_self_contained(folder):
-            return Policy.load(folder)
-        # A plugin's own network: only its value can build it.
-        with (
-            torch.random.fork_rng(devices=[]),
-            Setup(configure(folder.parent / "config.toml", device="cpu")).started() as run,
-        ):
-            assert run.value is not None
-            return Policy.load(folder, run.value.module)
+        return Policy.load_or_rebuild(folder, lambda run: cast(DQN, run.algorithm)._policy(), task=task, algorithm=cls)
 
     def state(self) -> State:
         return {"optimizer": self.optimizer.state(), "target": module_state(self.target), "replay": self.replay.state()}

@@ -23,7 +23,7 @@ class DQNOptions(OptimizerOptions):
     double: bool = True
     """Double DQN: the Q-network picks the next action and the target network values it (van Hasselt et al., 2016)."""
     huber: PositiveFloat | None = None
-    """The error beyond which the loss grows linearly. When unset, it is half the squared error throughout."""
+    """The error beyond which the loss grows linearly. When unset, the value's loss: half the squared error."""
     epsilon_start: Probability = 1.0
     """The first chance of a random action."""
     epsilon_end: Probability = 0.05

@@ -1,6 +1,7 @@
 """A trained policy on its own: saved as safetensors and JSON, and loaded without the environment."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from alignrl import State, UserError, load_module_state, module_state
+from alignrl import Setup, State, UserError, configure, load_module_state, module_state
 from alignrl_gym.distributions import Distribution, distribution_for
 from alignrl_gym.mlp import MLP
 from alignrl_gym.normalizer import Normalizer
@@ -36,14 +37,17 @@ class Policy(nn.Module):
         network: nn.Module,
         distribution: Distribution,
         normalizer: Normalizer | None = None,
+        predict: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
+        """`predict` is called in place of the network, where the outputs take more than its `forward`."""
         super().__init__()
-        self.encode, self.decode = encode, decode
+        self.encode, self.decode, self.predict = encode, decode, predict
         self.network, self.distribution, self.normalizer = network, distribution, normalizer
 
     def forward(self, observations: Tensor) -> Tensor:
         """Logits, means or action values, for encoded observations."""
-        outputs: Tensor = self.network(observations if self.normalizer is None else self.normalizer(observations))
+        features = observations if self.normalizer is None else self.normalizer(observations)
+        outputs: Tensor = (self.predict or self.network)(features)
         return outputs
 
     @torch.inference_mode()
@@ -65,7 +69,8 @@ class Policy(nn.Module):
             "numbered": isinstance(self.encode, StateIds),
             "normalized": self.normalizer is not None,
         }
-        if type(self.network) is MLP:
+        is_built_in = self.predict is None and type(self.distribution) is type(distribution_for(self.decode))
+        if is_built_in and type(self.network) is MLP:
             description["mlp"] = {"sizes": self.network.sizes, "activation": self.network.activation}
         (folder / DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
         save_file({name: tensor.cpu().contiguous() for name, tensor in module_state(self).items()}, folder / WEIGHTS)
@@ -84,10 +89,19 @@ class Policy(nn.Module):
         policy.adopt(folder)
         return policy
 
-    @staticmethod
-    def is_self_contained(folder: Path) -> bool:
+    @classmethod
+    def load_or_rebuild(cls, folder: Path, policy_of: Callable[[Setup], "Policy"], **classes: type) -> "Policy":
+        """The policy in a run's `model/`. Only a plugin can build its own network, so for that the run is set up.
+
+        `classes` are the run's component classes by kind, which may not be registered under their names.
+        """
         saved = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
-        return bool(saved["numbered"] or "mlp" in saved)
+        if saved["numbered"] or "mlp" in saved:
+            return cls.load(folder)
+        with Setup(configure(folder.parent / "config.toml", device="cpu", **classes)).started() as run:
+            policy = policy_of(run)
+        policy.adopt(folder)
+        return policy
 
     def adopt(self, folder: Path) -> None:
         """Take the weights that `save` wrote."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,11 +11,12 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
 from alignrl import Component, Need
-from alignrl_gym.base import EnvTask
+from alignrl_gym.base import EnvTask, environment_of
 from alignrl_gym.distributions import Distribution, distribution_for
 from alignrl_gym.envs import Steps
 from alignrl_gym.mlp import MLP, Activation
 from alignrl_gym.normalizer import Normalizer
+from alignrl_gym.policy import Policy
 
 WARM_UP_STEPS = 512
 # A small last layer makes the first policy nearly uniform.
@@ -48,6 +50,10 @@ class GymTask(EnvTask):
 
     def action_distribution(self) -> Distribution:
         return distribution_for(self.decode, self.initial_std)
+
+    @classmethod
+    def load_policy(cls, folder: Path) -> Any:
+        return Policy.load_or_rebuild(folder, lambda run: cast(Policy, environment_of(run.task).policy), task=cls)
 
     def for_training(self, steps: Steps) -> Steps:
         if self.normalizer is not None:

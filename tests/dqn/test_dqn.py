@@ -10,7 +10,8 @@ from gymnasium.vector import AutoresetMode
 import alignrl
 from alignrl import RunError, UserError
 from alignrl_dqn import Replay
-from alignrl_gym import Steps, Vectors
+from alignrl_gym import MLPValue, Steps, Vectors
+from tests.bandit import Bandit
 from tests.gym.envs import Counter, Match, assert_resumes_exactly, config, counters, started
 
 SMALL = {"hidden": [16]}
@@ -52,7 +53,7 @@ def test_a_round_equals_plain_q_learning_updates(double, huber):
         for moments in algorithm.optimizer.moments.values():
             torch._foreach_zero_(list(moments.values()))
         online = copy.deepcopy(run.value.module)
-        figures = iter(algorithm._train(5, np.random.default_rng(0)))
+        metrics = iter(algorithm._train(5, np.random.default_rng(0)))
 
     adam = torch.optim.Adam(online.parameters(), 0.05)
     for slots in np.random.default_rng(0).integers(64, size=(5, 8)):
@@ -65,7 +66,7 @@ def test_a_round_equals_plain_q_learning_updates(double, huber):
         adam.zero_grad()
         loss.backward()
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in online.parameters()])
-        assert next(figures) == pytest.approx([loss.item(), norm.item(), predicted.mean().item()], rel=1e-4)
+        assert next(metrics) == pytest.approx([loss.item(), norm.item(), predicted.mean().item()], rel=1e-4)
         adam.step()
     torch.testing.assert_close(flat(run.value.module), flat(online))
 
@@ -149,6 +150,45 @@ def test_a_plugins_own_value_is_the_q_network_and_loads_back(tmp_path):
     assert [policy.act([-1.0]), policy.act([1.0])] == [0, 1]
 
 
+class Negated(MLPValue):
+    """Its prediction is minus its network's output, and its loss is least at the target plus 1."""
+
+    name = "negated"
+
+    def build(self, run, outputs=1):
+        super().build(run, outputs)
+        self.alias = self.module
+
+    def predict(self, features):
+        assert features.dim() == 3
+        return -self.alias(features)
+
+    def loss(self, predicted, batch):
+        return (predicted - batch.targets - 1).square()
+
+
+def test_a_values_own_prediction_and_loss_are_what_is_learned():
+    options = {"gradient_steps": 16, "sync_every": 16, "learning_rate": 0.05}
+    with started(dqn(lambda: Counter(1, "truncated"), {"gamma": 0.5}, **options), value=Negated) as run:
+        for iteration in range(1, 11):
+            run.algorithm.iterate(iteration)
+        first, last = run.value.predict(torch.tensor([[[0.0]], [[1.0]]]))[:, 0].detach()
+        torch.testing.assert_close(first, (1 + 0.5 * last.max() + 1).expand(2), atol=0.01, rtol=0)
+
+        seen = torch.zeros(1, 1)
+        frozen = -run.algorithm.target(seen)
+        torch.nn.init.zeros_(run.value.module.bias1)
+        torch.testing.assert_close(run.algorithm.action_values(seen, run.algorithm.target), frozen)
+
+
+def test_the_saved_policy_acts_by_a_values_own_prediction(tmp_path):
+    (tmp_path / "plugin.py").write_text(f"from {__name__} import Negated\ndef alignrl_values(): return [Negated]")
+    source = dqn(f"{Match.__module__}:Match", learning_rate=0.1) | {"value": "negated"}
+    alignrl.train(source, plugins=[tmp_path / "plugin.py"], iterations=6, out=tmp_path / "run", quiet=True)
+    policy = alignrl.load(tmp_path / "run").policy
+    assert [policy.act([-1.0]), policy.act([1.0])] == [0, 1]
+
+
 def test_a_loss_that_is_not_finite_never_reaches_the_weights():
     with started(dqn(Counter, {"reward_scale": 1e30})) as run:
         before = flat(run.value.module)
@@ -158,7 +198,13 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("source", "message"), [(dqn("Pendulum-v1"), "Discrete actions"), (dqn(Counter) | {"value": {"clip": 1}}, "huber")]
+    ("source", "message"),
+    [
+        (dqn("Pendulum-v1"), "Discrete actions"),
+        (dqn(Counter) | {"value": {"clip": 1}}, "huber"),
+        (dqn(Counter, huber=1.0) | {"value": Negated}, "algorithm.huber=none"),
+        ({"task": Bandit, "algorithm": "dqn"}, "The algorithm 'dqn' needs"),
+    ],
 )
 def test_what_dqn_cannot_do_is_refused(source, message):
     with pytest.raises(UserError, match=message), started(source):

@@ -1,92 +1,110 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import distributions
+from scipy import special, stats
+from torch import nn
 
-from alignrl_gym import MLP, Categorical, with_backward
+import alignrl
+from alignrl_gym import MLP, Categorical, GymTask, MLPValue
 from alignrl_gym.distributions import Categoricals, Gaussian
 from alignrl_gym.normalizer import Normalizer
+from tests.gym.envs import Match, config, started
 
 
-def plain_forward(network, inputs):
-    parameters = list(network.parameters())
-    for weight, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
-        inputs = getattr(torch, network.activation)(inputs @ weight.T + bias)
-    return inputs @ parameters[-2].T + parameters[-1]
-
-
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize(("sizes", "shape"), [([3, 2], (5,)), ([3, 8, 8, 2], (2, 3)), ([3, 128, 128, 2], (130, 1))])
-def test_the_mlp_matches_plain_torch_up_to_its_second_derivative(sizes, shape, activation):
+@pytest.mark.parametrize(("activation", "layer"), [("tanh", nn.Tanh), ("relu", nn.ReLU)])
+def test_the_mlp_is_torchs_layers_in_sequence(activation, layer):
     torch.manual_seed(0)
-    network, inputs = MLP(sizes, activation), torch.randn(*shape, 3, requires_grad=True)
-    leaves = [inputs, *network.parameters()]
-
-    def results(forward):
-        with torch.no_grad():
-            quiet = forward(inputs.detach())
-        first = torch.autograd.grad(forward(inputs).sin().mean(), leaves)
-        slopes = torch.autograd.grad(forward(inputs).sin().mean(), leaves, create_graph=True)
-        return quiet, first, torch.autograd.grad(sum(slope.square().sum() for slope in slopes), leaves)
-
-    torch.testing.assert_close(results(network), results(lambda x: plain_forward(network, x)))
-
-
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("sizes", [[3, 2], [3, 8, 20, 2], [20, 128, 128, 2]])
-@pytest.mark.parametrize("wrap", [lambda mlp: mlp, torch.nn.Sequential], ids=["mlp", "any module"])
-def test_with_backward_adds_up_what_autograd_would(wrap, sizes, activation):
+    network = MLP([3, 8, 5, 2], activation)
     torch.manual_seed(0)
-    network, rows, pull = MLP(sizes, activation), torch.randn(130, sizes[0]), torch.randn(130, 2) / 130
-    network.bias0.requires_grad_(False)
-    trained = [weight for weight in network.parameters() if weight.requires_grad]
-    expected = plain_forward(network, rows)
-    for _ in range(2):
-        outputs, backward = with_backward(wrap(network), rows)
-        backward(pull)
-    assert not outputs.requires_grad and network.bias0.grad is None
-    torch.testing.assert_close(outputs, expected)
-    torch.testing.assert_close([weight.grad for weight in trained], torch.autograd.grad(expected, trained, 2 * pull))
+    layers = nn.Sequential(nn.Linear(3, 8), layer(), nn.Linear(8, 5), layer(), nn.Linear(5, 2))
+    inputs = torch.randn(2, 7, 3)
+    torch.testing.assert_close(network(inputs), layers(inputs))
 
 
-@torch.no_grad()
-def test_acting_follows_updates_and_a_copy_has_weights_of_its_own():
-    network, inputs = MLP([3, 4, 2], "tanh"), torch.ones(1, 3)
-    before = network(inputs)
-    twin = copy.deepcopy(network)
-    network.bias1.add_(1)
-    twin.bias1.sub_(1)
-    torch.testing.assert_close((network(inputs), twin(inputs)), (before + 1, before - 1))
-
-
-def reference(distribution, outputs):
-    """The same distribution as independent parts, from torch."""
+def closed_forms(distribution, outputs, other, moved, actions):
+    """The log-probs, the entropy and the KL to the other, from scipy and the textbook."""
     if isinstance(distribution, Gaussian):
-        return [distributions.Normal(mean, distribution.log_std[i].exp()) for i, mean in enumerate(outputs.unbind(-1))]
-    return [distributions.Categorical(logits=part) for part in outputs.split(getattr(distribution, "counts", 5), -1)]
+        std, other_std = distribution.log_std.exp().numpy(), other.log_std.exp().numpy()
+        kl = np.log(other_std / std) + (std**2 + (outputs - moved) ** 2) / (2 * other_std**2) - 0.5
+        normal = stats.norm(outputs, std)
+        return normal.logpdf(actions).sum(-1), normal.entropy().sum(), kl.sum()
+    ends = np.cumsum(getattr(distribution, "counts", [5]))[:-1]
+    old, new = ([special.softmax(logits) for logits in np.split(row, ends)] for row in (outputs, moved))
+    columns = actions.reshape(len(actions), -1).T
+    logprobs = sum(np.log(chances[column]) for chances, column in zip(old, columns, strict=True))
+    return logprobs, sum(map(stats.entropy, old)), sum(map(stats.entropy, old, new))
 
 
 @pytest.mark.parametrize(
     "make", [lambda std: Categorical(5), lambda std: Categoricals([2, 3]), lambda std: Gaussian(5, std)]
 )
 @torch.no_grad()
-def test_distributions_agree_with_torch_and_sample_what_they_score(make):
+def test_distributions_match_closed_forms_and_sample_what_they_score(make):
     torch.manual_seed(0)
     (old, new), (outputs, moved) = (make(0.5), make(2.0)), torch.randn(2, 5)
-    noise = old.noise(np.random.default_rng(0), (20_000,))
-    actions, parts = torch.from_numpy(old.mode(outputs.numpy() + noise)), reference(old, outputs)
-    columns = actions.reshape(len(actions), -1).unbind(-1)
+    actions = old.mode(outputs.numpy() + old.noise(np.random.default_rng(0), (20_000,)))
+    logprobs = old.logprobs(old(outputs.expand(len(actions), -1)), torch.from_numpy(actions))
+    entropy, kl = old.entropy(old(outputs)), old.kl(old(outputs), new(moved))
+    expected = closed_forms(old, outputs.numpy(), new, moved.numpy(), actions)
+    torch.testing.assert_close([logprobs, entropy, kl], [torch.tensor(one).float() for one in expected])
+    assert abs(logprobs.mean() + entropy) < 4 * logprobs.std() / len(actions) ** 0.5
 
-    logprobs = old.logprobs(old(outputs.expand(len(actions), -1)), actions)
-    torch.testing.assert_close(logprobs, sum(part.log_prob(a) for part, a in zip(parts, columns, strict=True)))
-    torch.testing.assert_close(old.entropy(old(outputs)), sum(part.entropy() for part in parts))
-    kl = sum(map(distributions.kl_divergence, parts, reference(new, moved)))
-    torch.testing.assert_close(old.kl(old(outputs), new(moved)), kl)
-    assert abs(logprobs.mean() + old.entropy(old(outputs))) < 4 * logprobs.std() / len(actions) ** 0.5
+
+def test_choices_of_unequal_size_have_the_fisher_matrix_of_their_softmaxes():
+    choices, logits = Categoricals([2, 3]), torch.tensor([0.5, -1.0, 0.0, 2.0, 1.0])
+    hessian = torch.autograd.functional.hessian(lambda moved: choices.kl(choices(logits), choices(moved)), logits)
+    chances = [some.softmax(0) for some in logits.split([2, 3])]
+    torch.testing.assert_close(hessian, torch.block_diag(*(p.diag() - p.outer(p) for p in chances)))
+    slope = torch.autograd.functional.jacobian(lambda moved: choices.entropy(choices(moved)), logits)
+    torch.testing.assert_close(slope, torch.cat([-p * (p.log() - p @ p.log()) for p in chances]))
+
+
+class Mirrored(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(-inputs)
+
+
+class OwnPolicy(GymTask):
+    def policy_network(self, outputs):
+        return Mirrored(self.encode.size, outputs)
+
+
+def test_ppo_trains_a_tasks_own_network_and_it_loads_back(tmp_path):
+    source = config(
+        f"{Match.__module__}:Match", {"batch_size": 64, "epochs": 4, "minibatches": 1, "learning_rate": 0.1}
+    )
+    run = alignrl.train(source, task={"name": OwnPolicy} | {"env": source["task"]["env"]}, iterations=6, out=tmp_path)
+    assert run.summary["reward"] == 1
+    assert isinstance(run.policy.network, Mirrored)
+    assert [run.policy.act([-1.0]), run.policy.act([1.0])] == [0, 1]
+
+
+class OwnValue(MLPValue):
+    """Its prediction is its network's plus 10, and its loss is least at the target plus 3."""
+
+    def network(self, run, outputs):
+        return nn.Linear(run.task.feature_size(self.reads), outputs)
+
+    def predict(self, features):
+        return super().predict(features) + 10
+
+    def loss(self, predicted, batch):
+        return (predicted - batch.targets - 3).square()
+
+
+def test_ppo_uses_a_values_own_network_prediction_and_loss():
+    class Constant(Match):
+        def step(self, action):
+            return [0.0], 1.0, True, False, {}
+
+    options = {"batch_size": 32, "epochs": 20, "minibatches": 1, "learning_rate": 0.2}
+    with started(config(Constant, options), value=OwnValue) as run:
+        for iteration in range(1, 11):
+            run.algorithm.iterate(iteration)
+        outputs = run.value.module(torch.tensor([[-1.0], [1.0]])).detach()
+    torch.testing.assert_close(outputs, torch.full((2, 1), 1.0 + 3 - 10), atol=0.01, rtol=0)
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)

@@ -14,8 +14,8 @@ def test_linear_matches_torchs_up_to_second_derivatives(transposed, frozen, monk
     inputs, bias = torch.randn(2, 3, 5, requires_grad=True), torch.randn(4, requires_grad=True)
     stored = torch.randn((5, 4) if transposed else (4, 5), requires_grad=not frozen)
     leaves, results = [inputs, bias] if frozen else [inputs, bias, stored], []
-    for product in (kernels.linear, torch.nn.functional.linear):
-        output = product(inputs, stored.T if transposed else stored, bias)
+    for matmul in (kernels.linear, torch.nn.functional.linear):
+        output = matmul(inputs, stored.T if transposed else stored, bias)
         first = torch.autograd.grad(output.sin().sum(), leaves, create_graph=True)
         results.append((output, first, torch.autograd.grad(sum(part.square().sum() for part in first), leaves)))
     assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -40,12 +40,12 @@ def test_fp32_goes_through_onednn_only_on_amd_with_avx512(features, wins, monkey
 def test_linear_matches_torchs_under_autocast(transposed, monkeypatch):
     monkeypatch.setattr(kernels, "LARGE_MATMUL", 1)
     torch.manual_seed(0)
-    # Small whole numbers, which bf16 holds exactly.
+    # Small integers, which bf16 holds exactly.
     shapes = [(2, 3, 5), (5, 4) if transposed else (4, 5), (4,)]
     inputs, stored, bias = leaves = [torch.randint(-2, 3, shape).float().requires_grad_() for shape in shapes]
-    pulls, results = torch.randint(-2, 3, (2, 3, 4)), []
-    for product in (kernels.linear, torch.nn.functional.linear):
+    gradient, results = torch.randint(-2, 3, (2, 3, 4)), []
+    for matmul in (kernels.linear, torch.nn.functional.linear):
         with torch.autocast("cpu"):
-            output = product(inputs, stored.T if transposed else stored, bias)
-        results.append((output, torch.autograd.grad((output * pulls).sum(), leaves)))
+            output = matmul(inputs, stored.T if transposed else stored, bias)
+        results.append((output, torch.autograd.grad((output * gradient).sum(), leaves)))
     assert_close(*results, atol=0, rtol=0)
