@@ -2,47 +2,25 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from alignrl.interfaces.options import Options
-from alignrl.interfaces.state import State, full_tensor, is_sharded, placed_like
+from alignrl.interfaces.optimizer import OptimizerOptions as OptimizerOptions
+from alignrl.interfaces.optimizer import TorchOptimizer
+from alignrl.interfaces.state import State, full_tensor, is_sharded
 from alignrl.run.setup import Setup
-from alignrl.system.errors import RunError
+from alignrl.system.errors import RunError, UserError, describe
+from alignrl.training.optimizer_state import OptimizerState
 
 MAX_BAD_STEPS = 3
 LONGEST_SUM = 2**17
 """In one long fp32 sum the late terms are lost: an embedding's norm would come out 0.3% short."""
 
 
-class OptimizerOptions(Options):
-    """The options of `Optimizer`, for an algorithm to inherit."""
-
-    learning_rate: NonNegativeFloat = 3e-4
-    """AdamW's learning rate, at its peak."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls to zero over the run."""
-    decay_iterations: PositiveInt | None = None
-    """End that fall after this many iterations and keep its last rate, so that the run's length does not change it."""
-    warmup: NonNegativeInt = 0
-    """Iterations over which the learning rate first rises."""
-    max_grad_norm: PositiveFloat | None = 1.0
-    """Scale a larger gradient down to this norm. The policy's and the value's are clipped apart."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's decoupled weight decay."""
-    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """The decay of Adam's mean gradient."""
-    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
-    """The decay of Adam's mean squared gradient."""
-    adam_epsilon: PositiveFloat = 1e-8
-    """The term added to Adam's denominator."""
-
-
 class Optimizer:
-    """Fused AdamW that sums gradients over processes, clips them, and lets nothing non-finite reach the weights."""
+    """Steps the run's optimizer. It sums gradients over processes, clips them, and skips any that is not finite."""
 
     def __init__(
         self,
@@ -55,20 +33,23 @@ class Optimizer:
         self.groups = [[weight for weight in weights if weight.requires_grad] for weights, _ in groups]
         self.peak_rates = [options.learning_rate if rate is None else rate for _, rate in groups]
         self.parameters = [weight for group in self.groups for weight in group]
-        self.rates = list(self.peak_rates)
-        # Made now, so that they do not land among a pass's freed activations and break that space up.
-        self.moments = {
-            weight: {
-                "step": torch.zeros((), dtype=torch.float32, device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-            for weight in self.parameters
-        }
-        self._calls: dict[int, tuple[list[int], list[tuple[Any, ...]]]] = {}
+        chosen = _chosen(run)
+        self.optimizers = [
+            [optimizer for alike in _by_type(group) for optimizer in _create(chosen, alike, rate, options)]
+            for group, rate in zip(self.groups, self.peak_rates, strict=True)
+        ]
+        """The `torch.optim` optimizers of each group."""
+        everything = [optimizer for optimizers in self.optimizers for optimizer in optimizers]
+        self._scheduled = [(group, float(group["lr"])) for one in everything for group in one.param_groups]
+        self._state = OptimizerState(everything, self.parameters)
         self.bad_steps = 0
         self.batch_weight = 1.0
         """The first group's gradient is multiplied by this after it is clipped."""
+
+    @property
+    def moments(self) -> dict[nn.Parameter, State]:
+        """The optimizer's state for each parameter."""
+        return self._state.by_weight()
 
     def schedule(self, iteration: int, iterations: int) -> float:
         """Set the learning rates for an iteration, counted from 1, and return the first group's."""
@@ -80,8 +61,12 @@ class Optimizer:
             progress = min(iteration - 1 - warmup, span - 1) / span
             factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
             factor = factors[self.options.schedule]
-        self.rates = [rate * factor for rate in self.peak_rates]
-        return self.rates[0]
+        for group, peak in self._scheduled:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(peak * factor)
+            else:
+                group["lr"] = peak * factor
+        return self.peak_rates[0] * factor
 
     def step(self, loss: float) -> float | None:
         """Apply and clear the gradients. `loss` is the sum over all processes of the losses behind them.
@@ -89,64 +74,20 @@ class Optimizer:
         Returns the first group's gradient norm, or None if the step was skipped for not being finite.
         """
         self._sum_gradients()
-        weights = [[weight for weight in group if weight.grad is not None] for group in self.groups]
-        gradients: list[list[Any]] = [[weight.grad for weight in group] for group in weights]
+        gradients = [[grad for weight in group if (grad := weight.grad) is not None] for group in self.groups]
         norms = [_norm(group) for group in gradients]
         if not math.isfinite(loss + sum(norms)):
             self.skip()
             return None
         limit = self.options.max_grad_norm
-        with torch.no_grad():
-            for index, norm in enumerate(norms):
-                excess = norm / limit if limit is not None and norm > limit else None
-                if index == 0 and self.batch_weight != 1:
-                    excess = (excess or 1) / self.batch_weight
-                self._adamw(index, weights[index], gradients[index], excess)
+        for index, norm in enumerate(norms):
+            divisor = norm / limit if limit is not None and norm > limit else 1.0
+            if gradients[index]:
+                for optimizer in self.optimizers[index]:
+                    _step(optimizer, divisor / self.batch_weight if index == 0 else divisor)
         self.clear()
         self.bad_steps = 0
         return norms[0]
-
-    def _adamw(self, index: int, weights: list[nn.Parameter], gradients: list[Tensor], excess: float | None) -> None:
-        """The kernel behind `torch.optim.AdamW(fused=True)`, whose bookkeeping outweighs a small network's step.
-
-        It divides the gradients by `excess` as it reads them.
-        """
-        key = [id(weight) for weight in weights]
-        if index not in self._calls or self._calls[index][0] != key:
-            self._calls[index] = key, self._kernel_calls(weights)
-        options = self.options
-        for places, alike, means, squares, steps, one in self._calls[index][1]:
-            torch._foreach_add_(steps, one, alpha=1)
-            torch._fused_adamw_(
-                alike,
-                [gradients[place] for place in places],
-                means,
-                squares,
-                [],
-                steps,
-                lr=self.rates[index],
-                beta1=options.adam_beta1,
-                beta2=options.adam_beta2,
-                weight_decay=options.weight_decay,
-                eps=options.adam_epsilon,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=None if excess is None else one * excess,
-            )
-
-    def _kernel_calls(self, weights: list[nn.Parameter]) -> list[tuple[Any, ...]]:
-        """The arguments that stay the same from step to step, for each set of weights that one call can take."""
-        places: dict[object, list[int]] = {}
-        for place, weight in enumerate(weights):
-            places.setdefault((is_sharded(weight), weight.device, weight.dtype), []).append(place)
-        calls = []
-        for chosen in places.values():
-            alike = [weights[place] for place in chosen]
-            means, squares, steps = (
-                [self.moments[weight][name] for weight in alike] for name in ("exp_avg", "exp_avg_sq", "step")
-            )
-            calls.append((chosen, alike, means, squares, steps, torch.ones_like(steps[0])))
-        return calls
 
     def skip(self) -> None:
         """Drop a step that was not finite. The third in a row stops the run."""
@@ -174,24 +115,53 @@ class Optimizer:
                 weight.grad = self.processes.sum(torch.zeros_like(weight) if weight.grad is None else weight.grad)
 
     def state(self) -> State:
-        return {"moments": list(self.moments.values()), "bad_steps": self.bad_steps}
+        """It holds no option, so a resume may change the learning rate."""
+        return self._state.save() | {"bad_steps": self.bad_steps}
 
     def load_state(self, state: State) -> None:
         self.bad_steps = state["bad_steps"]
-        for moments, saved in zip(self.moments.values(), state["moments"], strict=True):
-            for name, tensor in moments.items():
-                tensor.copy_(placed_like(saved[name], tensor))
+        self._state.load(state)
+
+
+def _chosen(run: Setup) -> TorchOptimizer:
+    """An algorithm that keeps its `OptimizerOptions` apart from its own options gets the default optimizer."""
+    if TorchOptimizer.kind in run.config.components():
+        return run.component(TorchOptimizer)
+    default: TorchOptimizer = run.config.registry.find(TorchOptimizer.kind, str(TorchOptimizer.default))()
+    return default
+
+
+def _create(
+    chosen: TorchOptimizer, parameters: list[Any], learning_rate: float, options: OptimizerOptions
+) -> list[torch.optim.Optimizer]:
+    try:
+        return chosen.create(parameters, learning_rate, options)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"The optimizer '{chosen.name}' refused its options or weights. {describe(error)}") from error
+
+
+def _step(optimizer: torch.optim.Optimizer, divisor: float) -> None:
+    """Step with the gradients divided by `divisor`."""
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and optimizer.defaults["fused"]:
+        # This is how `torch.amp.GradScaler` has the kernel divide as it reads, which saves a pass over the gradients.
+        scale = None if divisor == 1 else torch.tensor(divisor, dtype=torch.float32)
+        optimizer.grad_scale = scale  # type: ignore[attr-defined]
+    elif divisor != 1:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if gradients := [weight.grad for weight in weights if weight.grad is not None]:
+            torch._foreach_div_(gradients, divisor)
+    optimizer.step()
 
 
 def _norm(gradients: list[Tensor]) -> float:
     pieces = [torch.linalg.vector_norm(one, dim=-1) if one.numel() > LONGEST_SUM else one for one in gradients]
-    norms = (torch.linalg.vector_norm(torch.stack(torch._foreach_norm(alike))) for alike in _by_kind(pieces))
+    norms = (torch.linalg.vector_norm(torch.stack(torch._foreach_norm(alike))) for alike in _by_type(pieces))
     return math.hypot(*(float(full_tensor(norm)) for norm in norms))
 
 
-def _by_kind(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
-    """One operation cannot mix sharded tensors with whole ones, such as a critic's trunk and its head."""
-    kinds: dict[type, list[Tensor]] = {}
+def _by_type(tensors: Sequence[Tensor]) -> Iterable[list[Tensor]]:
+    """One operation cannot mix sharded tensors with full ones, such as a critic's trunk and its head."""
+    types: dict[type, list[Tensor]] = {}
     for tensor in tensors:
-        kinds.setdefault(type(tensor), []).append(tensor)
-    return kinds.values()
+        types.setdefault(type(tensor), []).append(tensor)
+    return types.values()

@@ -1,0 +1,1 @@
+"""The optimizers of `torch.optim`, as components."""

@@ -1,0 +1,12 @@
+"""The hook through which alignrl finds this plugin."""
+
+from __future__ import annotations
+
+import alignrl
+
+
+@alignrl.hookimpl
+def alignrl_optimizers() -> list[type[alignrl.Component]]:
+    from alignrl_optimizers.optimizers import SGD, AdamW, AnyTorchOptimizer
+
+    return [AdamW, SGD, AnyTorchOptimizer]
