@@ -4,6 +4,7 @@ import json
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ import tomli_w
 
 from alignrl.config.registry import Registry
 from alignrl.config.relocation import new_locations
-from alignrl.interfaces.component import Component, public_name
+from alignrl.interfaces.component import Component, is_standalone, public_name
 from alignrl.interfaces.kinds import KINDS
-from alignrl.interfaces.options import NONE, FromFile, Options
+from alignrl.interfaces.options import NONE, FromFile, Options, Rows, Shorthand
 from alignrl.interfaces.state import digest
 from alignrl.system.errors import UserError, suggest
 from alignrl.system.redaction import redacted
@@ -25,7 +26,6 @@ PYTHON_OBJECT = "<python object>"
 MAX_WRITTEN_ITEMS = 1000
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
-FUNCTION_REWARD = "python"
 
 
 def leaves(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -45,7 +45,7 @@ def is_saved_run(path: Path) -> bool:
     return path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
 
 
-def read_file(path: Path) -> RawConfig:
+def read_file(path: Path, registry: Registry | None = None) -> RawConfig:
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except RecursionError:
@@ -57,7 +57,7 @@ def read_file(path: Path) -> RawConfig:
 
     def remember_folder(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: item if is_rows(key, item) else remember_folder(item) for key, item in value.items()}
+            return {key: item if is_rows(key, item, registry) else remember_folder(item) for key, item in value.items()}
         if isinstance(value, list):
             return [remember_folder(item) for item in value]
         if isinstance(value, str):
@@ -68,13 +68,17 @@ def read_file(path: Path) -> RawConfig:
     return normalise(remember_folder(tables))
 
 
+def source_file(source: str | Path | Mapping[str, Any] | None) -> Path | None:
+    """The file that a source names, unless it is a recipe's name or a mapping."""
+    is_file = isinstance(source, Path) or (isinstance(source, str) and (source.endswith(".toml") or os.sep in source))
+    return Path(str(source)) if is_file else None
+
+
 def read_source(source: str | Path | Mapping[str, Any] | None, registry: Registry) -> RawConfig:
     """The tables of a recipe, a TOML file or a mapping."""
     if source is None or isinstance(source, Mapping):
         return normalise(source or {})
-    if isinstance(source, Path) or source.endswith(".toml") or os.sep in source:
-        return read_file(Path(source))
-    return read_file(registry.find("recipe", source))
+    return read_file(source_file(source) or registry.find("recipe", str(source)), registry)
 
 
 def parse_overrides(overrides: Iterable[str]) -> RawConfig:
@@ -103,14 +107,19 @@ def parse_overrides(overrides: Iterable[str]) -> RawConfig:
     return tables
 
 
-def normalise(given: Mapping[str, Any], kinds: Mapping[str, type[Component]] = KINDS) -> RawConfig:
-    """Turn every way to give a component into a dict. An object's class goes under `name`."""
+def normalise(given: Mapping[str, Any], registry: Registry | None = None) -> RawConfig:
+    """Turn every way to give a component into a dict. An object's class goes under `name`.
+
+    Without a registry, the plugins' kinds stay as they are, and a reward's function waits under `name`.
+    """
+    kinds = registry.kinds if registry else KINDS
 
     def table(kind: str, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return dict(value)
-        if kind == "reward" and isinstance(value, str) and ":" in value:
-            return {"name": FUNCTION_REWARD, "function": value}
+            is_function = kind == "reward" and _is_function(value.get("name"))
+            return _wrapped(value, registry) if is_function and registry else dict(value)
+        if kind == "reward" and _is_function(value):
+            return table(kind, {"name": value})
         if isinstance(value, str) or (isinstance(value, type) and issubclass(value, kinds[kind])):
             return {"name": value}
         if isinstance(value, kinds[kind]):
@@ -119,19 +128,46 @@ def normalise(given: Mapping[str, Any], kinds: Mapping[str, type[Component]] = K
                 k: v for k, v in value.options().items() if k in value.model_fields_set or v != fields[k].default
             }
             return {"name": type(value)} | changed
-        if kind == "reward" and isinstance(value, list | tuple):
+        if is_standalone(kinds[kind]) and isinstance(value, list | tuple):
             return [table(kind, item) for item in value]
-        if kind == "reward" and callable(value) and not isinstance(value, Component):
-            return {"name": FUNCTION_REWARD, "function": value}
         raise UserError(
             f"{kind} must be a name, a table of options or an {public_name(kinds[kind])}, not {value!r:.80}."
         )
 
-    return {
+    tables = {
         key: table(key, value) if key in kinds else value
         for key, value in given.items()
         if not (key in kinds and value is None)
     }
+    for kind in kinds:
+        if is_standalone(kinds[kind]) and _is_by_index(tables.get(kind)):
+            tables[kind] = {index: table(kind, value) for index, value in tables[kind].items()}
+    return tables
+
+
+def _is_function(value: Any) -> bool:
+    is_component = issubclass(value if isinstance(value, type) else type(value), Component)
+    return ":" in value if isinstance(value, str) else callable(value) and not is_component
+
+
+def _wrapped(table: Mapping[str, Any], registry: Registry) -> RawConfig:
+    """The table of the reward that takes a bare function. Subclasses inherit the marker, so the base is chosen."""
+    for entry in sorted(registry.entries("reward"), key=lambda entry: (not entry.is_built_in, len(entry.item.mro()))):
+        for option in entry.item.marked(Shorthand) or ["function"] * (entry.name == "python"):  # UNTIL_MARKED
+            return {**table, "name": entry.name, option: table["name"]}
+    raise UserError("\n".join(["No installed reward takes a function.", *registry.problems]))
+
+
+def _is_by_index(tables: Any) -> bool:
+    """Whether it holds overrides such as `reward.0.weight`."""
+    return isinstance(tables, dict) and bool(tables) and all(key.isdigit() for key in tables)
+
+
+def by_index(tables: Any) -> dict[str, RawConfig]:
+    """One table, a list of them, or overrides of some, by index."""
+    if _is_by_index(tables):
+        return dict(tables)
+    return {str(index): table for index, table in enumerate(tables if isinstance(tables, list) else [tables])}
 
 
 def name_of(table: Mapping[str, Any]) -> str | None:
@@ -173,23 +209,23 @@ def merge_table(base: RawConfig, changes: RawConfig) -> RawConfig:
     return changes if renames(base, changes) else _deep_merge(base, changes)
 
 
-def _merge_rewards(base: Any, changes: Any) -> Any:
+def _merge_several(kind: str, base: Any, changes: Any) -> Any:
     if isinstance(changes, list):
         return changes
-    rewards = list(base) if isinstance(base, list) else [base]
-    if changes and all(key.isdigit() for key in changes):
+    tables = list(base) if isinstance(base, list) else [base]
+    if _is_by_index(changes):
         for key in sorted(changes, key=int):
             index = int(key)
-            if index > len(rewards):
-                raise UserError(f"There is no reward.{key}: the config has {len(rewards)}, counted from 0.")
-            current = rewards[index] if index < len(rewards) else {}
-            rewards[index : index + 1] = [merge_table(current, normalise({"reward": changes[key]})["reward"])]
-        return rewards
-    if len(rewards) == 1:
-        return merge_table(rewards[0], changes)
+            if index > len(tables):
+                raise UserError(f"There is no {kind}.{key}: the config has {len(tables)}, counted from 0.")
+            current = tables[index] if index < len(tables) else {}
+            tables[index : index + 1] = [merge_table(current, changes[key])]
+        return tables
+    if len(tables) == 1:
+        return merge_table(tables[0], changes)
     if "name" in changes:
         return changes
-    raise UserError(f"The config has several rewards. Say which, as in reward.0.{next(iter(changes), 'weight')}.")
+    raise UserError(f"The config has several of {kind}. Say which, as in {kind}.0.{next(iter(changes), 'name')}.")
 
 
 def override(base: RawConfig, changes: RawConfig, registry: Registry) -> RawConfig:
@@ -199,11 +235,12 @@ def override(base: RawConfig, changes: RawConfig, registry: Registry) -> RawConf
         shared = component_class("algorithm", changes["algorithm"], registry).model_fields
         merged["algorithm"] = {key: value for key, value in base["algorithm"].items() if key in shared}
         # A kind with a default of its own, such as the optimizer, is not the algorithm's to choose.
-        its_own = {kind for kind, cls in registry.kinds.items() if not cls.default} - {"task", "reward", "algorithm"}
+        its_own = {kind for kind, base in registry.kinds.items() if not base.default and not is_standalone(base)}
+        its_own -= {"task", "algorithm"}
         merged = {key: value for key, value in merged.items() if key not in its_own}
     for key, value in changes.items():
-        if key == "reward":
-            merged[key] = _merge_rewards(merged.get(key, {}), value)
+        if key in registry.kinds and is_standalone(registry.kinds[key]):
+            merged[key] = _merge_several(key, merged.get(key, {}), value)
         else:
             merged[key] = merge_table(merged.get(key, {}), value) if key in registry.kinds else value
     return merged
@@ -220,35 +257,52 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
     return isinstance(value, str | int | float)
 
 
-def is_rows(name: str, value: Any) -> bool:
+def _is_tabular(value: Any) -> bool:
+    """Rows, or columns by name."""
+    return all(isinstance(column, list | tuple) for column in (value.values() if isinstance(value, dict) else [value]))
+
+
+def holds_rows(cls: type[Options], name: str, value: Any) -> bool:
     """Whether an option holds the data itself, in place of a file's name."""
-    columns = value.values() if isinstance(value, dict) else [value]
-    return name.rpartition("_")[2] == "data" and all(isinstance(column, list | tuple) for column in columns)
+    return _is_tabular(value) and (name in cls.marked(Rows) or name in ("data", "eval_data"))  # UNTIL_MARKED
 
 
-def writable(value: Any, name: str = "") -> Any:
+def is_rows(name: str, value: Any, registry: Registry | None = None) -> bool:
+    """`holds_rows` for a config that is only read, and whose task may be unknown: any plugin's task may say so."""
+    if not _is_tabular(value):
+        return False
+    return any(holds_rows(entry.item, name, value) for entry in (registry or _installed()).entries("task"))
+
+
+@cache
+def _installed() -> Registry:
+    return Registry()
+
+
+def writable(value: Any, name: str = "", *, rows: bool = False) -> Any:
     """An option's value as a config file holds it."""
     if value is None:
         return NONE
     if isinstance(value, Options):
-        return {name: writable(item, name) for name, item in value.options().items()}
+        options = value.options().items()
+        return {name: writable(item, name, rows=holds_rows(type(value), name, item)) for name, item in options}
     if isinstance(value, Path):
         return str(value)
     if _is_plain(list(value) if isinstance(value, tuple) else value):
-        return value if is_rows(name, value) else redacted(value, name)  # a column may be called `secret`
-    if isinstance(value, dict) and not is_rows(name, value):
+        return value if rows else redacted(value, name)  # a column may be called `secret`
+    if isinstance(value, dict) and not rows:
         redacted(value)  # messages must hide its secrets all the same
     return PYTHON_OBJECT
 
 
-def shown(value: Any, name: str = "") -> Any:
+def shown(value: Any, name: str = "", registry: Registry | None = None) -> Any:
     """Written tables as a screen or a report may show them: with no secrets, and rows only counted."""
-    if is_rows(name, value):
+    if is_rows(name, value, registry):
         size = f"{len(value):,} {'columns' if isinstance(value, dict) else 'rows'}"
         return f"<{size}, digest {digest([json.dumps(value, default=str, sort_keys=True)]):.8}>"
     if isinstance(value, dict):
-        return {key: shown(item, key) for key, item in value.items()}
-    return [shown(item, name) for item in value] if isinstance(value, list) else redacted(value, name)
+        return {key: shown(item, key, registry) for key, item in value.items()}
+    return [shown(item, name, registry) for item in value] if isinstance(value, list) else redacted(value, name)
 
 
 def to_toml(tables: RawConfig) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -38,6 +38,10 @@ class Entry:
     name: str
     item: Any
     plugin: str
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.plugin.startswith(f"{DISTRIBUTION} (")
 
 
 class _Manager(pluggy.PluginManager):
@@ -140,6 +144,22 @@ class Registry:
         return self._manager.hook
 
     @contextmanager
+    def listening(self, component: Component, key: str) -> Iterator[None]:
+        """A context in which a component's methods that are named like hooks are called as hooks."""
+        methods = {name: getattr(component, name) for name in dir(type(component)) if name.startswith("alignrl_")}
+        for name in sorted(methods.keys() - self._declared_hooks()):
+            hint = suggest(name, self._declared_hooks())
+            raise UserError(f"{type(component).__name__} has a method {name}, but there is no such hook. {hint}")
+        title = f"{key} '{component.name}'"
+        try:
+            if methods:
+                self._manager.register(SimpleNamespace(**methods), title)
+            yield
+        finally:
+            if self._manager.has_plugin(title):
+                self._manager.unregister(name=title)
+
+    @contextmanager
     def _blaming(self, title: str) -> Iterator[None]:
         try:
             yield
@@ -203,7 +223,7 @@ class Registry:
 
     def _built_in(self, clashing: list[Entry]) -> Entry | None:
         """Installing a package must neither replace a built-in nor stop the runs that use it."""
-        built_in = [entry for entry in clashing if entry.plugin.startswith(f"{DISTRIBUTION} (")]
+        built_in = [entry for entry in clashing if entry.is_built_in]
         requested = any(entry.plugin in self._requested for entry in clashing)
         return built_in[0] if len(built_in) == 1 and not requested else None
 

@@ -95,7 +95,7 @@ def subjects(
         # Of the components that share a name, the options say which is meant.
         classes = [cls for cls in classes if options.keys() <= cls.model_fields.keys()] or classes
     elif isinstance(component, Component) or (isinstance(component, type) and issubclass(component, Component)):
-        options = normalise({component.kind: component}, registry.kinds)[component.kind] | options
+        options = normalise({component.kind: component}, registry)[component.kind] | options
         classes = [options.pop("name")]
     else:
         raise UserError(f"Give a component's name, class or object to check, not {component!r:.80}.")

@@ -39,6 +39,8 @@ class Algorithm(Component):
     """True if it shares its work among several processes."""
     evaluates_start: ClassVar[bool] = False
     """True to evaluate before training too; the metrics go under `before` in the summary."""
+    repeats_option: ClassVar[str | None] = None
+    """The option that counts its independent learners, if a metric `NAME` is their mean and has a `NAME_stderr`."""
 
     def setup(self, run: Setup) -> None:
         self.run = run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
@@ -24,11 +24,13 @@ class Component(Options):
     """A named part of a run. Its typed fields are its options, and the first line of its docstring describes it."""
 
     kind: ClassVar[str]
-    """The name of its table in a config. The base class of a kind sets it, and may set the next two."""
+    """The name of its table in a config. The base class of a kind sets it, and may set the next three."""
     plural: ClassVar[str | None] = None
     """The kind's plural, where an added "s" is wrong. Its hook is `alignrl_` and the plural."""
     default: ClassVar[str | None] = None
     """The name of the component of this kind that a run gets when nothing names one."""
+    standalone: ClassVar[bool] = False
+    """True if a run has this kind exactly when its config has a table for it, or a list of tables."""
     name: ClassVar[str]
     uses: ClassVar[Set[str]] = frozenset()
     """The kinds of component that it takes, besides those that its base classes and mixins take."""
@@ -40,6 +42,10 @@ class Component(Options):
     unbiased: ClassVar[bool] = False
     """A claim that `alignrl check` tests: given a perfect critic, its expected gradient is the true policy gradient.
     For a value: fitted to returns, it reaches the true values."""
+    headline_metrics: ClassVar[Sequence[str]] = ()
+    """Its metrics that the progress line shows and that lead a report, beside `reward`, `kl` and `length`."""
+    metric_labels: ClassVar[Mapping[str, str]] = {}
+    """A few words that explain a metric in a report, by its name. Both attributes add to those of the base classes."""
 
     def used(self) -> Set[str]:
         """The `uses` of the class and of all its bases. Override this where they depend on the options."""
@@ -56,8 +62,8 @@ class Component(Options):
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         """Config for whatever the user left unset, such as `{"algorithm": {"whiten": False}}`.
 
-        The task is asked first, then the algorithm, advantage and objective, and a later answer wins.
-        `chosen` holds the task, the algorithm and the components asked so far, by kind.
+        Components that the user or the recipe named win, then the algorithm, then the other components, then the task.
+        `chosen` holds the task and the algorithm as they were given, and the components asked so far, by kind.
         """
         return {}
 
@@ -87,6 +93,10 @@ class Component(Options):
 
 def plural_of(base: type[Component]) -> str:
     return base.plural or f"{base.kind}s"
+
+
+def is_standalone(cls: type[Component]) -> bool:
+    return cls.standalone or cls.kind == "reward"
 
 
 def public_name(base: type[Component]) -> str:

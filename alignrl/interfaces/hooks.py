@@ -86,6 +86,12 @@ def alignrl_commands() -> Iterable[Callable[..., None]]:
 
 
 @hookspec
+def alignrl_option_hints(name: str) -> Iterable[str]:
+    """Return a sentence that says what to use in place of an unknown option, such as another library's, or nothing."""
+    raise NotImplementedError
+
+
+@hookspec
 def alignrl_checks(subject: Subject) -> Iterable[Check]:
     """Return what `alignrl check` is to ask of this component, or nothing if it is not of the plugin's concern."""
     raise NotImplementedError

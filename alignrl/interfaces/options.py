@@ -66,6 +66,19 @@ class Added:
     """The value that such a run gets, so that it goes on as it began."""
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Marks a task's option that may hold the data itself, as in `Annotated[Location, Rows()]`.
+
+    Such rows are saved exactly as they are, and a screen or a report only counts them.
+    """
+
+
+@dataclass(frozen=True)
+class Shorthand:
+    """Marks the option of a reward that gets a function, or a `file.py:name`, that is given in place of a reward."""
+
+
 class Options(BaseModel):
     """Fields are options, documented by the string below each. Any other attribute is ordinary run-time state."""
 
@@ -94,6 +107,13 @@ class Options(BaseModel):
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in type(self).model_fields}
+
+    @classmethod
+    def marked(cls, marker: type) -> list[str]:
+        """The options that carry a marker, on this class or where a base class declares them."""
+        declared = [base.model_fields for base in cls.__mro__ if issubclass(base, Options)]
+        fields = [item for table in declared for item in table.items()]
+        return [*{name: None for name, field in fields if any(isinstance(mark, marker) for mark in field.metadata)}]
 
     @classmethod
     def earlier_values(cls) -> dict[str, Any]:

@@ -107,8 +107,9 @@ class Setup:
             gpus = range(torch.cuda.device_count() if self.device.type == "cuda" else 0)
             stack.enter_context(torch.random.fork_rng(gpus))
             stack.callback(release_memory)
-            for component in self.config.components().values():
+            for key, component in self.config.components().items():
                 stack.callback(component.close)
+                stack.enter_context(self.config.registry.listening(component, key))
             self.reseed("setup")
             with _collector_paused():
                 for component in self._in_setup_order():
@@ -117,8 +118,8 @@ class Setup:
             self.processes.finish()
 
     def _in_setup_order(self) -> list[Component]:
-        """The task, the value and the algorithm, each after the components that it uses."""
-        waiting = self.config.components()
+        """The task, the value, the algorithm and the rest, each after the components that it uses."""
+        waiting = {key: one for key, one in self.config.components().items() if one.kind != Reward.kind}
 
         def with_used(kind: str) -> list[Component]:
             if kind not in waiting:
@@ -128,7 +129,7 @@ class Setup:
             used = [other for other in waiting if any(other in user.used() for user in users)]
             return [*(earlier for other in used for earlier in with_used(other)), component]
 
-        return [component for kind in ("task", "value", "algorithm") for component in with_used(kind)]
+        return [component for kind in ("task", "value", "algorithm", *waiting) for component in with_used(kind)]
 
 
 @contextmanager

@@ -214,3 +214,53 @@ def test_a_wrong_argument_is_blamed_on_the_plugin_that_has_it():
 
     with pytest.raises(alignrl.UserError, match=r"plugin \S*Careless.*nmae"):
         alignrl.Registry([Careless(), Asks()])
+
+
+class Listener(alignrl.Component):
+    kind = "listener"
+    standalone = True
+
+
+class Diary(Listener):
+    name = "diary"
+
+    file: str = "diary"
+
+    def setup(self, run):
+        self.lines = []
+
+    def alignrl_iteration_finished(self, metrics):
+        self.lines.append(str(metrics["iteration"]))
+
+    def alignrl_run_finished(self, run):
+        (run.path / self.file).write_text(" ".join(self.lines))
+
+
+class Listens:
+    def alignrl_kinds(self):
+        return [Listener]
+
+    def alignrl_listeners(self):
+        return [Diary]
+
+
+def test_a_run_has_a_standalone_component_for_each_table_and_its_methods_are_hooks(tmp_path):
+    base = {"task": Bandit, "algorithm": "ppo", "listener": ["diary", "diary"]}
+    changes = parse_overrides(["listener.1.file=second", "algorithm=rloo", "iterations=2"])
+    run = alignrl.train(base, plugins=[Listens()], out=tmp_path, quiet=True, **changes)
+    assert (tmp_path / "diary").read_text() == (tmp_path / "second").read_text() == "1 2"
+    assert [table["file"] for table in run.config["listener"]] == ["diary", "second"]
+    for config in (
+        alignrl.configure(task=Bandit, plugins=[Listens()]),
+        alignrl.configure(base, plugins=[Listens()], listener=[]),
+    ):
+        assert "listener" not in config.tables() and not config.unused
+
+
+def test_a_components_misspelt_hook_is_named():
+    class Deaf(Diary):
+        def alignrl_run_finishd(self): ...
+
+    setup = alignrl.Setup(alignrl.configure(task=Bandit, listener=Deaf, plugins=[Listens()]))
+    with pytest.raises(alignrl.UserError, match="Did you mean 'alignrl_run_finished'"), setup.started():
+        pass
