@@ -8,12 +8,12 @@ from alignrl.config.defaults import DEFAULT, SAVED_RUN, USER, Defaults, Layer, R
 from alignrl.config.raw import (
     PYTHON_OBJECT,
     RawConfig,
+    by_index,
     component_class,
     holds_rows,
     leaves,
     missing_object,
     renames,
-    by_index,
 )
 from alignrl.config.registry import Registry
 from alignrl.config.settings import Settings
