@@ -12,14 +12,14 @@ from alignrl import Need
 
 
 class Anchored(alignrl.Objective):
-    """The policy gradient, with a pull back to the reference that is strongest where the policy is surest."""
+    """The policy gradient, with a penalty for leaving the reference that is strongest where the policy is surest."""
 
     name = "anchored"
     needs = {Need.ENTROPY, Need.REFERENCE}
     stepwise = True
 
     strength: NonNegativeFloat = 0.1
-    """The weight of the pull at a token whose entropy is zero."""
+    """The weight of the penalty at a token whose entropy is zero."""
 
     def loss(self, batch: alignrl.Batch, policy: alignrl.Current) -> tuple[torch.Tensor, alignrl.Diagnostics]:
         certainty = (-policy.entropy.detach()).exp()

@@ -44,8 +44,8 @@ class RAFT(alignrl.OptimizerOptions, alignrl.Algorithm):
 
         total = 0.0
         for rows in task.micro_batches(best) or [slice(None)]:
-            part = best[rows]
-            loss = -part.masked(task.score(part, set()).logprobs).sum() / best.mask.sum()
+            micro_batch = best[rows]
+            loss = -micro_batch.masked(task.score(micro_batch, set()).logprobs).sum() / best.mask.sum()
             loss.backward()
             total += loss.item()
         self.optimizer.step(total)

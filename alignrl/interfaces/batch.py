@@ -1,17 +1,41 @@
 """The one trajectory batch that values, advantages and objectives share."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from alignrl.interfaces.batch_field import BatchField, check_mask
 from alignrl.interfaces.needs import Need
+from alignrl.system.errors import UserError, suggest
 
 # exp(20) times any sane advantage is finite in fp32, and so is its square.
 MAX_LOG_RATIO = 20.0
 
-_PER_ROW = frozenset({"terminated", "finished", "group", "bootstrap", "final_observations"})
+_NUMBERS_PER_STEP = (
+    *("scores", "sampler_logprobs", "logprobs", "entropy", "ref_logprobs", "kl", "rewards"),
+    *("values", "advantages", "targets", "loss_weight", "loss_share"),
+)
+_BUILT_IN = {
+    field.name: field
+    for field in (
+        BatchField("mask", dtype=bool),
+        BatchField("observations", per="either", dtype=None, shape=None),
+        BatchField("actions", dtype=None, shape=None),
+        BatchField("turn", dtype=int),
+        BatchField("terminated", per="row", dtype=bool),
+        BatchField("finished", per="row", dtype=bool),
+        BatchField("group", per="row", dtype=int),
+        BatchField("final_observations", per="row", dtype=None, shape=None),
+        BatchField("bootstrap", per="row"),
+        *map(BatchField, _NUMBERS_PER_STEP),
+    )
+}
+_TASK_DEFINED = ("observations", "actions", "final_observations")
+"""The built-in fields that a task may declare again, to give their shape and padding."""
 _COMPUTED_FOR = {
     "logprobs": Need.OLD_LOGPROBS,
     "ref_logprobs": Need.REFERENCE,
@@ -19,6 +43,8 @@ _COMPUTED_FOR = {
     "entropy": Need.ENTROPY,
     "values": Need.CRITIC,
     "bootstrap": Need.CRITIC,
+    "next_values": Need.CRITIC,
+    "end_values": Need.CRITIC,
 }
 
 
@@ -33,7 +59,12 @@ class Batch:
 
     A row is one episode, or a fragment of one. Its steps come first and its padding last. Reading a field
     that nothing declared a need for raises an error that names the need.
+
+    Every field is declared, and is checked when it is given or assigned. A plugin adds its own with a `BatchField`.
     """
+
+    __slots__ = ("__dict__", "_declared", "gamma")  # so that `__dict__` holds the tensors and nothing else
+    _declared: Mapping[str, BatchField]
 
     # From the task.
     mask: Tensor
@@ -54,6 +85,8 @@ class Batch:
     """`[N, ...]`: the observation after the last step. Required only if a row is not terminated."""
     sampler_logprobs: Tensor
     """`[N, T]`: the log-probs that the actions were drawn with, from a task whose sampler is not its scorer."""
+    turn: Tensor
+    """`[N, T]`: which of the policy's turns in the episode each step belongs to, counted from 0."""
     gamma: float
 
     # From the loop. All are zero at padding.
@@ -66,7 +99,7 @@ class Batch:
     kl: Tensor
     """`[N, T]`: `logprobs - ref_logprobs`."""
     rewards: Tensor
-    """`[N, T]`: what the policy is to maximise, that is, the scores less any penalties."""
+    """`[N, T]`: what the policy is to maximise, that is, the scores minus any penalties."""
     values: Tensor
     """`[N, T]`: V(s) before the update."""
     bootstrap: Tensor
@@ -75,38 +108,126 @@ class Batch:
     """`[N, T]`"""
     targets: Tensor
     """`[N, T]`: what the value is fitted to."""
+    loss_weight: Tensor
+    """`[N, T]`: any set of steps has the loss Σ `loss_weight` · loss / Σ `loss_share`."""
+    loss_share: Tensor
+    """`[N, T]`"""
 
-    def __init__(self, *, mask: Tensor, gamma: float = 1.0, **fields: Tensor) -> None:
-        """Rows default to terminated and finished, each in its own group. Extra `[N, T, ...]` fields ride along."""
-        self.mask, self.gamma = mask, gamma
-        vars(self).update(fields)
+    def __init__(
+        self, *, mask: Tensor, gamma: float = 1.0, declared: Iterable[BatchField] = (), **fields: Tensor
+    ) -> None:
+        """Rows default to terminated and finished, each in its own group and of one turn."""
+        check_mask(mask)
+        self.__dict__["mask"], self._declared, self.gamma = mask, _BUILT_IN, gamma
+        for field in declared:
+            self.declare(field)
+        for name, values in fields.items():
+            setattr(self, name, values)
         if "terminated" not in fields:
             self.terminated = mask.new_ones(len(mask))
         if "finished" not in fields:
             self.finished = self.terminated
         if "group" not in fields:
             self.group = torch.arange(len(mask), device=mask.device)
+        if "turn" not in fields:
+            self.turn = torch.zeros_like(mask, dtype=torch.long)
+
+    def declare(self, field: BatchField, values: Tensor | None = None) -> None:
+        """Allow a field of a plugin's own in this batch and in all that are made from it, and set it if given."""
+        known = self._declared.get(field.name)
+        if known != field:
+            is_taken = known is not None and field.name not in _TASK_DEFINED
+            if is_taken or field.name in dir(Batch) or field.name == "declared":
+                raise UserError(f"The batch already has something named '{field.name}'. Choose another name.")
+            if values is None and field.name in self:
+                field.check(self.tensor(field.name), self.mask)
+            self._declared = {**self._declared, field.name: field}
+        if values is not None:
+            setattr(self, field.name, values)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            _not_computed(name)
+            if name.startswith("_"):  # `copy` and `pickle` ask before anything is set
+                raise AttributeError(name)
+            if name in self._declared or name in dir(Batch):
+                _not_computed(name)
+            raise AttributeError(self._unknown(name))
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "gamma":
+                if not (isinstance(value, Real) and 0 <= value <= 1):
+                    raise UserError(f"The batch field 'gamma' must be a number from 0 to 1, not {value!r}.")
+            elif name != "_declared":
+                if name not in self._declared:
+                    raise UserError(f"{self._unknown(name)} Declare a field of your own with alignrl.BatchField.")
+                if not (name == "scores" and isinstance(value, Tensor) and value.ndim == 1):  # text, for now
+                    self._declared[name].check(value, self.mask)
+                if name == "mask":
+                    check_mask(value)
+            object.__setattr__(self, name, value)
+
+    def _unknown(self, name: str) -> str:
+        return f"The batch has no field '{name}'. {suggest(name, self._declared)}"
+
+    def _derived(self, tensors: Mapping[str, Tensor]) -> "Batch":
+        """A batch of tensors that come from checked ones, and so need no check."""
+        batch = object.__new__(Batch)
+        object.__setattr__(batch, "_declared", self._declared)
+        object.__setattr__(batch, "gamma", self.gamma)
+        batch.__dict__.update(tensors)
+        return batch
 
     def __len__(self) -> int:
         return len(self.mask)
 
+    def __contains__(self, name: str) -> bool:
+        """Whether a field has been set."""
+        return name in self.__dict__
+
     def __getitem__(self, rows: Tensor | slice) -> "Batch":
-        fields = self.tensors().items()
+        fields = self.__dict__.items()
         if isinstance(rows, Tensor) and rows.dtype == torch.int64 and rows.dim() == 1:  # twice as fast
             index = rows.to(self.mask.device)
-            return Batch(gamma=self.gamma, **{name: field.index_select(0, index) for name, field in fields})
-        return Batch(gamma=self.gamma, **{name: field[rows] for name, field in fields})
+            return self._derived({name: values.index_select(0, index) for name, values in fields})
+        if isinstance(rows, tuple) or self.mask[rows].ndim != 2:
+            raise UserError("A batch is indexed by rows: give a slice, or a 1-D tensor of indices or of booleans.")
+        return self._derived({name: values[rows] for name, values in fields})
+
+    def tensor(self, name: str) -> Tensor:
+        """A field by its name, which is how typed code reads a plugin's own."""
+        values: Tensor = getattr(self, name)
+        return values
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
+        return dict(self.__dict__)
 
     def replace(self, **fields: Any) -> "Batch":
-        return Batch(**(vars(self) | fields))
+        """A checked copy with other values for some fields. A field that is given as None is left out."""
+        given = {"gamma": self.gamma, "declared": self._declared.values(), **self.__dict__, **fields}
+        return Batch(**{name: one for name, one in given.items() if one is not None or name not in self._declared})
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return self._derived({name: values.to(device) for name, values in self.__dict__.items()})
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        """All their rows, in order and padded to the widest. Group ids stay as they are; `Rollout.join` parts them."""
+        if not batches:
+            raise UserError("There is nothing to join: give at least one batch.")
+        first, *others = filled = [batch for batch in batches if len(batch)] or [batches[0]]
+        for other in others:
+            if other.gamma != first.gamma:
+                raise UserError(f"Batches with a 'gamma' of {first.gamma} and {other.gamma} cannot be joined.")
+            for name in sorted({*first.tensors(), *other.tensors()}):
+                if name not in first or name not in other:
+                    raise UserError(f"The batch field '{name}' cannot be joined: only some of the batches have it.")
+                if first._declared[name] != other._declared[name]:
+                    raise UserError(f"The batch field '{name}' cannot be joined: the batches declare it differently.")
+        masks = [batch.mask for batch in filled]
+        return first._derived(
+            {name: first._declared[name].join([one.tensor(name) for one in filled], masks) for name in first.tensors()}
+        )
 
     def masked(self, per_step: Tensor) -> Tensor:
         """`per_step` with zeros at padding, even where it held NaN."""
@@ -138,11 +259,14 @@ class Batch:
     def as_steps(self) -> "Batch":
         """Each step as a row of its own, for tasks whose steps can be scored apart."""
         rows, steps = self.mask.nonzero(as_tuple=True)
-        fields = {
-            name: field[rows] if name in _PER_ROW else field[rows, steps].unsqueeze(1)
-            for name, field in self.tensors().items()
-        }
-        return Batch(gamma=self.gamma, **fields)
+        return self._derived(
+            {
+                name: values[rows, steps].unsqueeze(1)
+                if self._declared[name].is_per_step(values, self.mask)
+                else values[rows]
+                for name, values in self.__dict__.items()
+            }
+        )
 
     def final_states(self) -> "Batch":
         """The state after each row's last step, as a batch of one-step rows."""

@@ -12,7 +12,7 @@ from alignrl.interfaces.component import Component, Diagnostics
 
 
 class Step(Protocol):
-    """One minibatch's update, as offered to an objective. Every figure covers all micro-batches and processes."""
+    """One minibatch's update, as offered to an objective. Every number covers all micro-batches and processes."""
 
     parameters: list[nn.Parameter]
     """The policy's trained parameters. Flat vectors follow this order."""

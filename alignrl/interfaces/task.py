@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,25 +11,11 @@ from torch import Tensor, nn
 
 from alignrl.interfaces.batch import Batch, Scores
 from alignrl.interfaces.component import Component, Metrics
+from alignrl.interfaces.rollout import Rollout as Rollout
 from alignrl.interfaces.state import size_in_bytes
 
 if TYPE_CHECKING:
     from alignrl.run.run import Run
-
-
-@dataclass
-class Rollout:
-    """What a task collected on this process."""
-
-    batch: Batch
-    metrics: Metrics = field(default_factory=dict)
-    """Figures over all processes. `reward` and `length` here replace the means over the batch's rows."""
-    samples: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """Lines for `samples.jsonl`, by row of the batch."""
-    warnings: list[str] = field(default_factory=list)
-    """What the task has to tell the user of this batch. The loop says each once, after its own warnings."""
-    starts: dict[int, int] = field(default_factory=dict)
-    """The start of each group, by its id and over all processes, from a task that provides `Need.CHOSEN_STARTS`."""
 
 
 class Task(Component):
@@ -81,7 +66,7 @@ class Task(Component):
 
     @abstractmethod
     def evaluate(self) -> Metrics:
-        """The current policy's figures for `summary.json`, `reward` among them. Training must not feel the call."""
+        """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call."""
 
     @abstractmethod
     def export(self, folder: Path) -> None:
@@ -104,7 +89,7 @@ class Task(Component):
         """Called before `setup` when a stored run is evaluated, so that the task can learn what it was trained on."""
 
     def micro_batches(self, batch: Batch) -> list[Tensor] | None:
-        """Row indices of parts that each fit in memory, or None to score the batch at once."""
+        """Row indices of micro-batches that each fit in memory, or None to score the batch at once."""
         return None
 
     def reference_logprobs(self, batch: Batch) -> Tensor:

@@ -24,11 +24,12 @@ class Value(Component):
 
     kind = "value"
     provides = {Need.CRITIC}
+    adjustable = {"learning_rate"}
     reads: ClassVar[str] = Need.VECTORS
     """The kind of feature that the task must supply."""
 
     clip: PositiveFloat | None = None
-    """Stop pulling a prediction that has moved this far from its value before the update."""
+    """Give no gradient to a prediction that has moved this far from its value before the update."""
     learning_rate: PositiveFloat | None = None
     """The value's own learning rate, for the weights that gradient descent trains. When unset, the algorithm's."""
 

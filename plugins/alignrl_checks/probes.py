@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from alignrl import Advantage, Batch, CheckFailed, Component, Current, Need, Objective, Scores, Setup, Subject, Value
+from alignrl.interfaces.batch_field import BatchField
 from alignrl_checks.episodes import LISTABLE, every_episode
 from alignrl_checks.hosts import hosted
 from alignrl_policy_gradient import LinearValue, check_shape, predict_values, value_features, with_diagnostics
@@ -42,6 +43,7 @@ def made_up_batch() -> Batch:
     return Batch(
         mask=mask,
         gamma=0.9,
+        declared=[BatchField("new_logprobs")],
         group=torch.tensor(GROUPS),
         terminated=terminated,
         observations=(noise() > 0).long(),
@@ -68,8 +70,8 @@ def as_declared(batch: Batch, component: Component) -> Batch:
         absent |= {"advantages", "targets"}
         if not needs & {Need.OLD_LOGPROBS, *OPTIONAL_FIELDS}:
             absent.add("logprobs")
-    fields = {name: field.detach().clone() for name, field in batch.tensors().items() if name not in absent}
-    return Batch(gamma=batch.gamma, **fields)
+    fields = batch.tensors().items()
+    return batch.replace(**{name: None if name in absent else field.detach().clone() for name, field in fields})
 
 
 def differ(first: Results, second: Results, mask: Tensor) -> str | None:
@@ -99,7 +101,7 @@ class Probe(ABC):
         self.edited = [
             name
             for name, field in batch.tensors().items()
-            if name in vars(given) and not torch.equal(field, getattr(given, name))
+            if name in given and not torch.equal(field, given.tensor(name))
         ]
         return {name: result.detach() for name, result in results.items()}
 
@@ -152,7 +154,7 @@ class ObjectiveProbe(Probe):
     component: Objective
 
     def results(self, batch: Batch, given: Batch) -> Results:
-        logprobs = vars(batch)["new_logprobs"].clone().requires_grad_()
+        logprobs = batch.tensor("new_logprobs").clone().requires_grad_()
         losses = self.losses(given, logprobs, batch.entropy)
         if not losses.requires_grad:
             raise CheckFailed(

@@ -2,7 +2,8 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
+from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -53,6 +54,7 @@ class EnvTask(Task):
     provides = {
         Need.ROLLOUTS,
         Need.SHARED_STARTS,
+        Need.CHOSEN_STARTS,
         Need.EPISODES,
         Need.ENTROPY,
         Need.REFERENCE,
@@ -80,6 +82,11 @@ class EnvTask(Task):
     eval_greedy: bool = True
     """Evaluate with the likeliest action. When false, actions are sampled as in training."""
 
+    _spare: list[AnyEnv] = []
+    _envs: Envs | None = None
+    _side_envs: Envs | None = None
+    """The copies that play from chosen starts, so that the training episodes in progress are left alone."""
+
     @abstractmethod
     def policy_network(self, outputs: int) -> nn.Module:
         """A module from encoded observations to `[..., outputs]`: the logits, or the means of a Box."""
@@ -103,7 +110,7 @@ class EnvTask(Task):
         self.encode: Encoder = (StateIds if self.numbered else Vectors)(observation_space)
         self.decode = Actions(action_space)
         self._limit = self.max_episode_steps or time_limit(first)
-        self._envs: Envs | None = None
+        self._iteration, self._draws = 0, 0
         self._recent: Metrics = {"reward": None, "length": None}
         self.normalizer = self.build_normalizer()
         self.policy: Policy | None = None
@@ -176,14 +183,17 @@ class EnvTask(Task):
 
     def experience(self, act: Act, steps: int) -> Steps:
         """Go on with the training episodes, for this many steps of each copy."""
-        return self._gathered(lambda: [self.envs.run(act, steps)])[0]
+        self._refresh_normalizer()
+        with torch.inference_mode():
+            taken = self.envs.run(act, steps)
+        return self._learnable([taken], self.envs)[0]
 
-    def _gathered(self, gather: Callable[[], list[Steps]]) -> list[Steps]:
+    def _refresh_normalizer(self) -> None:
         if self.normalizer is not None:
             self.normalizer.refresh()
-        with torch.inference_mode():
-            stretches = gather()
-        if self.envs.capped and self._limit is None:
+
+    def _learnable(self, stretches: list[Steps], envs: Envs) -> list[Steps]:
+        if envs.capped and self._limit is None:
             text = f"An episode was truncated after {self.horizon} steps. task.max_episode_steps sets that cap."
             self.run.say(text, once="step cap")
         return [self.for_training(steps) for steps in stretches]
@@ -194,32 +204,63 @@ class EnvTask(Task):
 
     def episode_metrics(self) -> Metrics:
         """The mean return and length of the training episodes that have just ended, or else the last such means."""
-        episodes, self.envs.episodes = self.envs.episodes, []
-        if episodes:
-            reward, length = np.mean(episodes, 0).tolist()
-            self._recent = {"reward": reward, "length": length}
-        return self._recent | {"episodes": len(episodes)}
+        return self._episode_metrics(self.envs)
+
+    def _episode_metrics(self, envs: Envs, *, remember: bool = True) -> Metrics:
+        episodes, envs.episodes = envs.episodes, []
+        means = (
+            dict(zip(("reward", "length"), np.mean(episodes, 0).tolist(), strict=True)) if episodes else self._recent
+        )
+        if remember:
+            self._recent = means
+        return means | {"episodes": len(episodes)}
+
+    def _begin_draw(self, iteration: int, *, greedy: bool = False) -> tuple[Act, tuple[int, ...]]:
+        """The actor for one draw of an iteration, and the key that tells its random numbers from the other draws'."""
+        if iteration != self._iteration:
+            self._iteration, self._draws = iteration, 0
+            self._refresh_normalizer()  # only now, so that all of an iteration's draws come from one policy
+        key = (iteration, self._draws) if self._draws else (iteration,)
+        self._draws += not greedy
+        return self.actor(self.outputs, self.distribution, None if greedy else self.run.rng("actions", *key)), key
 
     def collect(self, iteration: int, batch_size: int, group_size: int) -> Rollout:
         """`batch_size` steps; or, where whole episodes or groups are needed, rounds of them until there are as many."""
-        envs, groups = self.envs, None
-        act = self.actor(self.outputs, self.distribution, self.run.rng("actions", iteration))
+        envs, (act, key) = self.envs, self._begin_draw(iteration)
+        stretches: list[Steps] = []
+        starts: list[int] = []
+        groups = None
+        with torch.inference_mode():
+            if group_size > 1 or self.run.needs & {Need.EPISODES, Need.CHOSEN_STARTS}:
+                while sum(steps.real.sum() for steps in stretches) < batch_size:
+                    seed = self.seed("starts", *key, len(stretches))
+                    stretches += [envs.play(act, seed) for _ in range(group_size)]
+                    starts += envs.starts
+                groups = np.arange(len(starts)).reshape(-1, envs.count).repeat(group_size, 0).ravel()
+                envs.reset(self.seed("envs"))  # so that a checkpoint holds no episode to replay
+            else:
+                stretches.append(envs.run(act, -(-batch_size // envs.count)))
+        batch = to_batch(self._learnable(stretches, envs), self.gamma, self.run.device, groups)
+        return _rollout(batch, self.episode_metrics(), starts)
 
-        def rounds() -> list[Steps]:
-            played: list[Steps] = []
-            while sum(steps.real.sum() for steps in played) < batch_size:
-                seed = self.seed("starts", iteration, len(played))
-                played += [envs.play(act, seed) for _ in range(group_size)]
-            return played
-
-        if group_size > 1 or Need.EPISODES in self.run.needs:
-            stretches = self._gathered(rounds)
-            starts = np.arange(len(stretches) // group_size * envs.count).reshape(-1, envs.count)
-            groups = starts.repeat(group_size, 0).ravel()
-            envs.reset(self.seed("envs"))  # so that a checkpoint holds no episode to replay
-        else:
-            stretches = [self.experience(act, -(-batch_size // envs.count))]
-        return Rollout(to_batch(stretches, self.gamma, self.run.device, groups), self.episode_metrics())
+    def collect_from(
+        self, iteration: int, starts: Sequence[int], group_size: int = 1, *, greedy: bool = False
+    ) -> Rollout:
+        """A greedy draw leaves no trace: not in the normalizer, the episode metrics or the later draws."""
+        for start in starts:
+            if not isinstance(start, Integral) or start < 0:
+                raise UserError(f"A start is the seed of a reset, so it must be an integer from 0 up, not {start!r}.")
+        starts = [int(start) for start in starts]
+        envs = self._side_envs = self._side_envs or self.open_envs(self.num_envs)
+        act, _ = self._begin_draw(iteration, greedy=greedy)
+        with torch.inference_mode():
+            stretches, places = envs.play_from(act, [start for start in starts for _ in range(group_size)])
+        untouched = copy.deepcopy(module_state(self.normalizer)) if greedy and self.normalizer is not None else None
+        batch = to_batch(self._learnable(stretches, envs), self.gamma, self.run.device, np.array(places) // group_size)
+        if self.normalizer is not None and untouched is not None:
+            load_module_state(self.normalizer, untouched)
+        in_order = batch[torch.from_numpy(np.argsort(places))]
+        return _rollout(in_order, self._episode_metrics(envs, remember=not greedy), starts)
 
     def parameters(self) -> list[nn.Parameter]:
         return [] if self.policy is None else list(self.policy.parameters())
@@ -255,7 +296,7 @@ class EnvTask(Task):
         return self.assess(self.outputs, self.distribution, greedy=self.eval_greedy)
 
     def assess(self, outputs: Outputs, distribution: Distribution, *, greedy: bool) -> Metrics:
-        """The figures of the policy with these logits, means or action values, on environments of its own."""
+        """The metrics of the policy with these logits, means or action values, on environments of its own."""
         act = self.actor(outputs, distribution, None if greedy else self.run.rng("evaluation"))
         envs = self.open_envs(min(self.num_envs, self.eval_episodes))
         try:
@@ -265,8 +306,8 @@ class EnvTask(Task):
         finally:
             envs.close()
         returns, lengths = np.array(envs.episodes).T
-        figures = {"reward": returns.mean(), "reward_std": returns.std(), "length": lengths.mean(), "episodes": played}
-        return figures | {"evaluated_on": f"{played} episodes, with {'the likeliest' if greedy else 'sampled'} actions"}
+        metrics = {"reward": returns.mean(), "reward_std": returns.std(), "length": lengths.mean(), "episodes": played}
+        return metrics | {"evaluated_on": f"{played} episodes, with {'the likeliest' if greedy else 'sampled'} actions"}
 
     def export(self, folder: Path) -> None:
         assert self.policy is not None
@@ -306,9 +347,15 @@ class EnvTask(Task):
             )
 
     def close(self) -> None:
-        for opened in [*vars(self).get("_spare", []), vars(self).get("_envs")]:
+        for opened in [*self._spare, self._envs, self._side_envs]:
             if opened is not None:
                 opened.close()
+
+
+def _rollout(batch: Batch, metrics: Metrics, starts: Sequence[int]) -> Rollout:
+    """The means are over the episodes that ended, and a row may be only a fragment of one."""
+    weights = dict.fromkeys(("reward", "length"), metrics["episodes"])
+    return Rollout(batch, metrics, starts=dict(enumerate(starts)), weights=weights)
 
 
 def environment_of(task: Task) -> EnvTask:

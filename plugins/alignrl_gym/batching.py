@@ -12,6 +12,9 @@ from alignrl_gym.spaces import Array
 
 def to_batch(stretches: Sequence[Steps], gamma: float, device: torch.device, groups: Array | None = None) -> Batch:
     """A row for each episode or fragment of one: stretch by stretch, copy by copy, and in order of time."""
+    if not stretches:
+        nothing = torch.zeros(0, 1, device=device)
+        return Batch(mask=nothing.bool(), scores=nothing, gamma=gamma)
     pieces = []
     for steps in stretches:
         ended = steps.ended.copy()

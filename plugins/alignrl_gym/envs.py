@@ -3,7 +3,8 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -40,6 +41,9 @@ class Envs(ABC):
     observations: Array
     """`[copies, ...]`, encoded: what the next actions answer."""
 
+    starts: list[int]
+    """The start of each copy's first episode since the last reset, as `play_from` takes it."""
+
     def __init__(self, count: int, encode: Encoder, decode: Actions, cap: int) -> None:
         self.count, self.encode, self.decode, self.cap = count, encode, decode, cap
         self.lengths, self.returns = [0] * count, [0.0] * count
@@ -58,6 +62,14 @@ class Envs(ABC):
 
     @abstractmethod
     def _restart(self) -> None: ...
+
+    @abstractmethod
+    def _start_at(self, starts: Mapping[int, int]) -> None:
+        """Begin an episode in these copies, each from its start."""
+
+    @abstractmethod
+    def _rounds(self, starts: Sequence[int]) -> list[dict[int, int]]:
+        """The starts that can be played side by side. A round gives, for each copy, its place in `starts`."""
 
     @abstractmethod
     def step(self, actions: Array, active: Sequence[bool] | None = None) -> Steps:
@@ -79,7 +91,19 @@ class Envs(ABC):
     def play(self, act: Callable[[Array], Array], seed: int, copies: int | None = None) -> Steps:
         """One whole episode in each of the first `copies`, from the starts that the seed fixes."""
         self.reset(seed)
-        active, steps = [copies is None or index < copies for index in range(self.count)], []
+        return self._play_out(act, [copies is None or index < copies for index in range(self.count)])
+
+    def play_from(self, act: Callable[[Array], Array], starts: Sequence[int]) -> tuple[list[Steps], list[int]]:
+        """One whole episode from each start. The places in `starts` follow, round by round and copy by copy."""
+        stretches, places = [], []
+        for placed in self._rounds(starts):
+            self._start_at({index: starts[place] for index, place in placed.items()})
+            stretches.append(self._play_out(act, [index in placed for index in range(self.count)]))
+            places += [placed[index] for index in sorted(placed)]
+        return stretches, places
+
+    def _play_out(self, act: Callable[[Array], Array], active: list[bool]) -> Steps:
+        steps = []
         while any(active):
             steps.append(self.step(act(self.observations), active))
             active = [going and not ended for going, ended in zip(active, steps[-1].ended, strict=True)]
@@ -170,7 +194,17 @@ class SeparateEnvs(Envs):
         return self._encoded(_reset(self.envs[index], seed=seed), index)
 
     def _restart(self) -> None:
-        self.observations = self._checked([self._begin(index, self._next_seed()) for index in range(self.count)])
+        self._start_at({index: self._next_seed() for index in range(self.count)})
+
+    def _start_at(self, starts: Mapping[int, int]) -> None:
+        """A start is the seed of the reset. The other copies stay idle, and show the first one's observation."""
+        begun = {index: self._begin(index, start) for index, start in starts.items()}
+        self.starts = list(starts.values())
+        self.observations = self._checked([begun.get(index, begun[0]) for index in range(self.count)])
+
+    def _rounds(self, starts: Sequence[int]) -> list[dict[int, int]]:
+        places = range(len(starts))
+        return [dict(enumerate(places[first : first + self.count])) for first in places[:: self.count]]
 
     def _advance(self, index: int, action: Any) -> tuple[Any, float, bool, bool]:
         try:
@@ -253,6 +287,20 @@ class JointEnvs(Envs):
         self._resetting = np.zeros(self.count, bool)
         self.lengths, self.returns = [0] * self.count, [0.0] * self.count
         self.observations = self._checked(self._split(_reset(self.env, seed=self._seed)))
+        self.starts = [self._seed * self.count + index for index in range(self.count)]
+
+    def _start_at(self, starts: Mapping[int, int]) -> None:
+        """One seed resets all copies, so a start is that seed times their number, plus the index of a copy."""
+        self._restart(min(starts.values()) // self.count)
+
+    def _rounds(self, starts: Sequence[int]) -> list[dict[int, int]]:
+        rounds: dict[tuple[int, int], dict[int, int]] = {}
+        repeats = Counter[int]()
+        for place, start in enumerate(starts):
+            seed, index = divmod(start, self.count)
+            rounds.setdefault((seed, repeats[start]), {})[index] = place
+            repeats[start] += 1
+        return list(rounds.values())
 
     def step(self, actions: Array, active: Sequence[bool] | None = None) -> Steps:
         before, real = self.observations, ~self._resetting if active is None else np.array(active)

@@ -1,16 +1,16 @@
 """The one on-policy loop. PPO and its relatives are presets of it."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 
 import torch
 
-from alignrl import Algorithm, Batch, Component, Iteration, Need, Objective, Optimizer, Scores, Setup, State, UserError
+from alignrl import Algorithm, Batch, Component, Iteration, Need, Optimizer, Rollout, Scores, Setup, State, UserError
 from alignrl_policy_gradient.averaging import Means, explained_variance, loss_weights, whiten, with_diagnostics
-from alignrl_policy_gradient.kl import sampled_kl
-from alignrl_policy_gradient.minibatches import MicroBatch, micro_batches_of, minibatch_rows
+from alignrl_policy_gradient.metrics import add_policy_metrics, sampling_metrics
+from alignrl_policy_gradient.minibatches import minibatches_of
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.reward_scale import RewardScale
-from alignrl_policy_gradient.scoring import annotate
+from alignrl_policy_gradient.scoring import copy_logprobs, score_batch
 from alignrl_policy_gradient.update import Update, check_shape
 from alignrl_policy_gradient.values.critic import Critic
 from alignrl_policy_gradient.values.linear import LEAST_SQUARES
@@ -24,6 +24,10 @@ class PolicyGradient(LoopOptions, Algorithm):
     needs = {Need.ROLLOUTS}
     parallel = True
     evaluates_start = True
+    adjustable = {
+        *("learning_rate", "schedule", "decay_iterations", "warmup"),
+        *("kl_coef", "kl_relative", "kl_target", "kl_adapt_rate", "stop_kl"),
+    }
 
     def needed(self) -> Set[str]:
         wanted = {
@@ -37,20 +41,7 @@ class PolicyGradient(LoopOptions, Algorithm):
         return {Need.OLD_LOGPROBS, LEAST_SQUARES, *([Need.GROUPS] if self.group_size > 1 else [])}
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
-        groups, extra = divmod(self.batch_size, self.group_size)
-        if extra:
-            raise UserError(
-                f"algorithm.batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size})."
-            )
-        if self.minibatches > groups:
-            raise UserError(f"algorithm.minibatches ({self.minibatches}) is more than the batch's {groups} groups.")
-        if self.kl_target is not None and not self.first_beta:
-            raise UserError("algorithm.kl_target scales algorithm.kl_coef, which must start above 0.")
-        if self.kl_coef is not None and self.kl_relative != type(self).model_fields["kl_relative"].default:
-            raise UserError(
-                f"algorithm.kl_coef ({self.kl_coef}) takes the place of algorithm.kl_relative. "
-                "To use kl_relative, set algorithm.kl_coef=none."
-            )
+        self.refuse_conflicts()
 
     def setup(self, run: Setup) -> None:
         super().setup(run)
@@ -65,70 +56,32 @@ class PolicyGradient(LoopOptions, Algorithm):
         if run.value is not None:
             groups.append((list(run.value.module.parameters()), run.value.learning_rate))
         self.optimizer = Optimizer(self, groups, run)
-        self.scale, self.steps = RewardScale(self, run.processes), 0
+        self.scale, self.steps = RewardScale(self, run), 0
         self.monitor = Monitor(run, self)
 
     def iterate(self, iteration: int) -> Iteration:
-        run, means = self.run, Means()
+        run, means, updates = self.run, Means(), 0
         learning_rate = self.optimizer.schedule(iteration, run.settings.iterations)
-        rollout = run.task.collect(iteration, self.batch_size, self.group_size)
-        batch = rollout.batch
-        steps = int(run.processes.sum(batch.mask.sum()))
-        self.steps += steps
-        updates = 0
-        if steps:
-            first_scores = self._score(batch, iteration)
+        rollout = self.collect(iteration)
+        batch, metrics = rollout.batch, sampling_metrics(rollout, run, self.steps)
+        self.steps = metrics["steps"]
+        if rollout.groups(run.processes):  # else no process has a row to learn from
+            first_scores = score_batch(batch, run, self, self.critic, iteration)
             self.estimate(batch, means)
             updates = self._improve(batch, iteration, means, first_scores)
             if self.critic is not None:
                 self.critic.solve(batch, means)
-            self._record(batch, means)
+            add_policy_metrics(means, batch, run, self, self.scale.kl_price)
 
-        metrics = dict.fromkeys(["reward", "kl", "length", "entropy", "explained_variance"]) | {"steps": self.steps}
-        metrics |= means.result(run.processes)
-        metrics |= rollout.metrics | {"updates": updates, "learning_rate": learning_rate}
+        metrics |= means.result(run.processes) | rollout.metrics | {"updates": updates, "learning_rate": learning_rate}
         self.monitor.watch(iteration, batch, metrics, rollout.warnings)
         self.scale.steer(metrics["kl"])
         samples = [line | {"logprob": float(batch.logprobs[row].sum())} for row, line in rollout.samples.items()]
         return Iteration(metrics, samples)
 
-    def _record(self, batch: Batch, means: Means) -> None:
-        means.add({"reward": batch.masked(batch.scores).sum(1), "length": batch.lengths})
-        if not self.entropy_coef and Need.ENTROPY not in self.objective.needed():
-            means.add({"entropy": -batch.logprobs}, batch)  # the same in expectation, and free
-        if Need.REFERENCE in self.run.needs:
-            means.add({"kl": batch.kl.sum(1), "kl_coef": self.scale.kl_price})
-        if (sampled := batch.tensors().get("sampler_logprobs")) is not None:
-            means.add({"sampler_kl": sampled_kl(batch.logprobs - sampled)}, batch)
-
-    def _minibatches(self, batch: Batch, iteration: int, epoch: int) -> Iterator[list[MicroBatch]]:
-        if self.minibatches == 1:  # making a generator would be a twentieth of a small network's update
-            yield micro_batches_of(batch, torch.arange(len(batch), device=self.run.device), self.run)
-            return
-        rng = self.run.rng("minibatches", iteration, epoch)
-        for rows in minibatch_rows(batch.group, self.minibatches, rng, self.run):
-            yield micro_batches_of(batch, rows, self.run)
-
-    def _score(self, batch: Batch, iteration: int) -> Scores | None:
-        run = self.run
-        needs = {need for need in run.needs if need != Need.ENTROPY or need in self.advantage.needed()}
-        wanted_early = needs & {Need.CRITIC, Need.REFERENCE, Need.ENTROPY, Need.OLD_LOGPROBS, Need.TRUST_REGION}
-        if run.task.independent_steps:
-            annotate(
-                batch,
-                micro_batches_of(batch, torch.arange(len(batch), device=run.device), run),
-                run,
-                self.critic,
-                needs,
-            )
-        elif wanted_early or self.epochs * self.minibatches > 1:
-            # In the first epoch's layout, where rounding is the same and the first ratio is exactly 1.
-            minibatches = list(self._minibatches(batch, iteration, 0))
-            # A kept graph is of use only to the ordinary step, and FSDP expects each pass's backward to follow it.
-            keeps = type(self.objective).step is Objective.step and minibatches[0] and not run.sharded
-            parts = [part for parts in minibatches for part in parts]
-            return annotate(batch, parts, run, self.critic, needs, run.needs if keeps else None)
-        return None
+    def collect(self, iteration: int) -> Rollout:
+        """This process's share of what the iteration learns from. A subclass may draw, join and select."""
+        return self.run.task.collect(iteration, self.batch_size, self.group_size)
 
     @torch.no_grad()
     def estimate(self, batch: Batch, means: Means) -> None:
@@ -162,7 +115,7 @@ class PolicyGradient(LoopOptions, Algorithm):
                 means.add({"explained_variance": explained})
 
         horizon = self.run.task.horizon or batch.mask.shape[1]
-        vars(batch)["loss_weight"], vars(batch)["loss_share"] = loss_weights(batch.mask, self.aggregation, horizon)
+        batch.loss_weight, batch.loss_share = loss_weights(batch.mask, self.aggregation, horizon)
 
     def _improve(self, batch: Batch, iteration: int, means: Means, first_scores: Scores | None) -> int:
         """Run the epochs, and return how many updates were made."""
@@ -171,17 +124,15 @@ class PolicyGradient(LoopOptions, Algorithm):
             batch.group = torch.arange(len(batch), device=self.run.device)
         updates = 0
         for epoch in range(self.epochs):
-            for parts in self._minibatches(batch, iteration, epoch):
+            for parts in minibatches_of(batch, self.minibatches, self.run, iteration, epoch):
                 update = Update(self.run, self, self.optimizer, self.critic, parts, means, self.scale)
                 update.first_scores, first_scores = first_scores, None
                 means.add(self.objective.step(update))
                 if update.stopped:
                     return updates
                 updates += 1
-        if not hasattr(batch, "logprobs"):  # the only update scored the batch itself
-            batch.logprobs = torch.zeros_like(batch.scores)
-            for part in (part for part in parts if part.counts):
-                batch.logprobs[part.rows] = part.batch.logprobs
+        if "logprobs" not in batch:
+            copy_logprobs(batch, parts)
         return updates
 
     def state(self) -> State:

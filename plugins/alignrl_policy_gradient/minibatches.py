@@ -31,23 +31,33 @@ def minibatch_rows(groups: Tensor, count: int, rng: np.random.Generator, run: Se
     return [torch.from_numpy(np.flatnonzero(hands == hand)).to(groups.device) for hand in range(min(count, len(ids)))]
 
 
-def micro_batches_of(batch: Batch, rows: Tensor, run: Setup) -> list[MicroBatch]:
-    """The micro-batches of some rows."""
-    parts = []
+def micro_batches_of(batch: Batch, run: Setup, rows: Tensor | None = None) -> list[MicroBatch]:
+    """The micro-batches of some rows, or of all."""
+    rows = torch.arange(len(batch), device=run.device) if rows is None else rows
+    micro_batches = []
     if len(rows):
         minibatch = batch if len(rows) == len(batch) else batch[rows]
         pieces = run.task.micro_batches(minibatch)
-        parts = (
+        micro_batches = (
             [MicroBatch(rows, minibatch)]
             if pieces is None
             else [MicroBatch(rows[piece], minibatch[piece]) for piece in pieces]
         )
-    if run.sharded:
-        shares = run.processes.gather((len(parts), {name: field[:1].cpu() for name, field in batch.tensors().items()}))
-        row = next(fields for _, fields in shares if len(fields["mask"]))
-        filler = Batch(gamma=batch.gamma, **{name: field.to(run.device) for name, field in row.items()})
-        parts += [MicroBatch(rows[:0], filler, counts=False)] * (max(count for count, _ in shares) - len(parts))
-    return parts
+    if not run.sharded:
+        return micro_batches
+    # This process may have no row of its own to fill with.
+    row = next(first for first in run.processes.gather(batch[:1].to("cpu")) if len(first))
+    filler = MicroBatch(rows[:0], row.to(run.device), counts=False)
+    return [micro_batch or filler for micro_batch in run.with_fillers(micro_batches)]
+
+
+def minibatches_of(batch: Batch, count: int, run: Setup, iteration: int, epoch: int) -> Iterator[list[MicroBatch]]:
+    """An epoch's minibatches, each as its micro-batches."""
+    if count == 1:  # making a random generator would be a twentieth of a small network's update
+        yield micro_batches_of(batch, run)
+        return
+    for rows in minibatch_rows(batch.group, count, run.rng("minibatches", iteration, epoch), run):
+        yield micro_batches_of(batch, run, rows)
 
 
 def deal_micro_batches(

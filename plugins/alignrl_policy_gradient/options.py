@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from alignrl import Added, OptimizerOptions
+from alignrl import Added, OptimizerOptions, UserError
 from alignrl_policy_gradient.averaging import Aggregation
 
 
@@ -51,3 +51,20 @@ class LoopOptions(OptimizerOptions):
     @property
     def first_beta(self) -> float:
         return self.kl_relative if self.kl_coef is None else self.kl_coef
+
+    def refuse_conflicts(self) -> None:
+        """Raise `UserError` if the final options cannot work together."""
+        groups, extra = divmod(self.batch_size, self.group_size)
+        if extra:
+            raise UserError(
+                f"algorithm.batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size})."
+            )
+        if self.minibatches > groups:
+            raise UserError(f"algorithm.minibatches ({self.minibatches}) is more than the batch's {groups} groups.")
+        if self.kl_target is not None and not self.first_beta:
+            raise UserError("algorithm.kl_target scales algorithm.kl_coef, which must start above 0.")
+        if self.kl_coef is not None and self.kl_relative != type(self).model_fields["kl_relative"].default:
+            raise UserError(
+                f"algorithm.kl_coef ({self.kl_coef}) takes the place of algorithm.kl_relative. "
+                "To use kl_relative, set algorithm.kl_coef=none."
+            )

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from alignrl import Batch, Processes, State
+from alignrl import Batch, Setup, State
 from alignrl_policy_gradient.averaging import moments
 from alignrl_policy_gradient.kl import adapted_coefficient
 from alignrl_policy_gradient.options import LoopOptions
@@ -12,11 +12,11 @@ from alignrl_policy_gradient.spread import Spread
 class RewardScale:
     """Every process shows it each batch's returns, and then its advantages."""
 
-    def __init__(self, options: LoopOptions, processes: Processes) -> None:
-        self.options, self.processes = options, processes
+    def __init__(self, options: LoopOptions, run: Setup) -> None:
+        self.options, self.processes, self.say = options, run.processes, run.say
         self.beta = options.first_beta
         self.measures = options.normalize_loss or options.kl_coef is None
-        self.returns, self.advantages = Spread(processes), Spread(processes)
+        self.returns, self.advantages = Spread(run.processes), Spread(run.processes)
 
     def observe_returns(self, batch: Batch, returns: Tensor) -> None:
         """`[N]`, before the KL is charged."""
@@ -60,11 +60,25 @@ class RewardScale:
         )
         return min(1.0, max(signal / total, total / self.returns.deviation)) if total else 1.0
 
+    @property
+    def _configured(self) -> dict[str, float]:
+        """The option that β starts from."""
+        return {"kl_relative" if self.options.kl_coef is None else "kl_coef": self.options.first_beta}
+
     def state(self) -> State:
-        return {"beta": self.beta, "returns": self.returns.state(), "advantages": self.advantages.state()}
+        spreads = {"returns": self.returns.state(), "advantages": self.advantages.state()}
+        return {"beta": self.beta, "configured": self._configured} | spreads
 
     def load_state(self, state: State) -> None:
-        self.beta = state["beta"]
+        """An adapted β goes on, unless the resume has changed the option that it started from."""
+        if self.options.kl_target is not None and state["beta"]:
+            if "configured" not in state:  # format 1 did not record it
+                self.say(
+                    f"β goes on from its saved value, {state['beta']:.4g}. In a run stored by an earlier version, "
+                    "a change of algorithm.kl_coef applies only with algorithm.kl_target=none."
+                )
+            if state.get("configured", self._configured) == self._configured:
+                self.beta = state["beta"]
         if "returns" in state:  # format 1 measured nothing
             self.returns.load_state(state["returns"])
             self.advantages.load_state(state["advantages"])

@@ -1,13 +1,40 @@
 """The pass before the update: what the sampling policy, the reference and the critic say of a batch."""
 
 from collections.abc import Set
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from alignrl import Batch, Need, Scores, Setup
-from alignrl_policy_gradient.minibatches import MicroBatch
+from alignrl import Batch, Need, Objective, Scores, Setup
+from alignrl_policy_gradient.minibatches import MicroBatch, micro_batches_of, minibatches_of
+from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.values.critic import Critic
+
+NEEDED_BEFORE_UPDATE = {Need.CRITIC, Need.REFERENCE, Need.ENTROPY, Need.OLD_LOGPROBS, Need.TRUST_REGION}
+
+
+def score_batch(batch: Batch, run: Setup, options: LoopOptions, critic: Critic | None, iteration: int) -> Scores | None:
+    """`annotate` the batch, unless its only update can do that. Returns scores that the first update can reuse."""
+    assert run.advantage is not None and run.objective is not None
+    needs = {need for need in run.needs if need != Need.ENTROPY or need in run.advantage.needed()}
+    if run.task.independent_steps:
+        return annotate(batch, micro_batches_of(batch, run), run, critic, needs)
+    if not needs & NEEDED_BEFORE_UPDATE and options.epochs * options.minibatches == 1:
+        return None
+    # In the first epoch's layout, where rounding is the same and the first ratio is exactly 1.
+    minibatches = list(minibatches_of(batch, options.minibatches, run, iteration, 0))
+    # A kept graph is of use only to the ordinary step, and FSDP expects each pass's backward to follow it.
+    keeps = type(run.objective).step is Objective.step and minibatches[0] and not run.sharded
+    return annotate(batch, list(chain(*minibatches)), run, critic, needs, run.needs if keeps else None)
+
+
+def copy_logprobs(batch: Batch, parts: list[MicroBatch]) -> None:
+    """Fill in `logprobs` from the only update, which scored the batch itself."""
+    batch.logprobs = torch.zeros_like(batch.scores)
+    for part in parts:
+        if part.counts:
+            batch.logprobs[part.rows] = part.batch.logprobs
 
 
 @torch.no_grad()
@@ -44,7 +71,8 @@ def annotate(
             result = found[name]
             assert result is not None, f"the task '{run.task.name}' returned no {name}"
             fields[name][part.rows] = part.batch.masked(result).to(batch.scores.dtype)
-    vars(batch).update(fields)
+    for name, values in fields.items():
+        setattr(batch, name, values)
     if Need.REFERENCE in needs:
         batch.kl = batch.logprobs - batch.ref_logprobs
     if critic is not None:

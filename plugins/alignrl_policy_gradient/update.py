@@ -52,8 +52,8 @@ class Update:
 
     def _weights(self, parts: list[MicroBatch]) -> list[Tensor]:
         """What each step's loss is multiplied by, so that the parts of all processes add up to the mean."""
-        [share] = self._sum([[vars(part.batch)["loss_share"].sum()] for part in parts if part.counts], 1)
-        return [vars(part.batch)["loss_weight"] * (part.counts / (share or 1)) for part in parts]
+        [share] = self._sum([[part.batch.loss_share.sum()] for part in parts if part.counts], 1)
+        return [part.batch.loss_weight * (part.counts / (share or 1)) for part in parts]
 
     def _sum(self, rows: list[list[Tensor]], width: int) -> list[float]:
         """Column sums, over the parts here and on every other process."""
@@ -65,7 +65,7 @@ class Update:
     def _policy_loss(self, part: MicroBatch, weight: Tensor, scores: Scores, *, record: bool) -> tuple[Tensor, Tensor]:
         """The part's term of the policy loss, and its summed KL from the policy that sampled."""
         batch = part.batch
-        if not hasattr(batch, "logprobs"):  # the only update, so the policy that sampled is this one
+        if "logprobs" not in batch:  # the only update, so the policy that sampled is this one
             batch.logprobs = batch.masked(scores.logprobs.detach())
         policy = Current(batch, scores)
         losses, diagnostics = with_diagnostics(self.objective.loss(batch, policy))

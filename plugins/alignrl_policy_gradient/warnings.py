@@ -77,6 +77,11 @@ class Monitor:
             self._watch_endings(iteration, metrics["finished"], explains=iteration == 1 and stuck)
         for warning in task_warnings:
             self.run.say(warning, once=warning)
+        if metrics.get("kept") == 0:
+            self.run.say(
+                f"The algorithm dropped every sample of iteration {iteration}, so that iteration made no update.",
+                once="nothing kept",
+            )
         if stuck:
             self._say_no_signal()
         if metrics["kl"] is not None:

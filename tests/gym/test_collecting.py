@@ -217,3 +217,31 @@ def test_the_reference_is_the_starting_policy():
 def test_scaled_rewards_are_learned_from_and_raw_returns_are_reported():
     rollout = collect(config(Counter, num_envs=1, reward_scale=0.5), 3)
     assert rollout.batch.scores.tolist() == [[0.5] * 3] and rollout.metrics["reward"] == 3
+
+
+@pytest.mark.parametrize("vectorization", ["sync", "vector_entry_point"])
+def test_a_vector_env_plays_again_from_any_start_of_a_rollout(vectorization):
+    source = config(lambda: gym.make_vec("CartPole-v1", 3, vectorization), {"group_size": 2})
+    with started(source) as run:
+        first = run.task.collect(1, 300, 2)
+        ids = [4, 0, 2, 4, 3]
+        again = run.task.collect_from(1, [first.starts[group] for group in ids], 2).batch
+    openings = dict(zip(first.batch.group.tolist(), first.batch.observations[:, 0].tolist(), strict=True))
+    assert again.observations[:, 0].tolist() == [openings[group] for group in ids for _ in range(2)]
+
+
+def test_a_start_is_the_seed_of_a_reset():
+    with started(config("CartPole-v1", num_envs=2)) as run:
+        batch = run.task.collect_from(1, [7, 0, 3]).batch
+        with pytest.raises(UserError, match="integer from 0 up, not -1"):
+            run.task.collect_from(1, [-1])
+    assert batch.observations[:, 0].tolist() == [gym.make("CartPole-v1").reset(seed=s)[0].tolist() for s in (7, 0, 3)]
+
+
+def test_the_draws_of_one_iteration_see_one_scale_of_observations():
+    with started(config("CartPole-v1", normalize_observations=True)) as run:
+        means = []
+        for iteration in (1, 1, 2):
+            run.task.collect(iteration, 64, 1)
+            means.append(run.task.normalizer.mean.tolist())
+    assert means[0] == means[1] != means[2]

@@ -12,6 +12,8 @@ from alignrl_policy_gradient.minibatches import MicroBatch
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.values.linear import Design, LinearValue
 
+SAVED = ("offset", "scale", "mean", "variance", "batches")
+
 
 def value_features(run: Setup, batch: Batch, scores: Scores | None) -> Any:
     """What the run's value reads. `scores` is needed only if that is the policy's hidden states."""
@@ -127,7 +129,8 @@ class Critic:
         self._designs = []
 
     def state(self) -> State:
-        return {name: getattr(self, name) for name in ("offset", "scale", "mean", "variance", "batches")}
+        return {name: getattr(self, name) for name in SAVED}
 
     def load_state(self, state: State) -> None:
-        vars(self).update(state)
+        for name in SAVED:
+            setattr(self, name, state[name])
