@@ -86,13 +86,14 @@ def list_(
     registry = Registry(plugin or [])
     items = listing.select(registry, what)
     print(json.dumps(items, indent=2) if as_json else printable(listing.as_text(items, detailed=what is not None)))
-    for problem in [*registry.problems, *(clash for kind in listing.LISTED for clash in registry.clashes(kind))]:
+    clashes = [clash for kind in listing.listed(registry) for clash in registry.clashes(kind)]
+    for problem in [*registry.problems, *clashes]:
         console(stderr=True).print(printable(problem))
 
 
 def new(
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="objective, advantage, value, reward, algorithm or task.")
+        str, typer.Argument(metavar="KIND", help="objective, advantage, value, reward, algorithm, optimizer or task.")
     ],
     name: Annotated[str, typer.Argument(metavar="NAME", help="The component's name, and the new folder's.")],
 ) -> None:

@@ -15,7 +15,6 @@ from alignrl.interfaces.component import plural_of
 from alignrl.interfaces.options import Options
 from alignrl.system.errors import UserError, suggest
 
-LISTED = ("recipe", "task", "reward", "algorithm", "advantage", "objective", "value", "command")
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 

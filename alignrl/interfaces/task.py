@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from alignrl.interfaces.batch import Batch, Scores
 from alignrl.interfaces.component import Component, Metrics
-from alignrl.interfaces.rollout import Rollout as Rollout
+from alignrl.interfaces.rollout import Rollout
 from alignrl.interfaces.state import size_in_bytes
 
 if TYPE_CHECKING:

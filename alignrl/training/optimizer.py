@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alignrl.interfaces.optimizer import OptimizerOptions as OptimizerOptions
-from alignrl.interfaces.optimizer import TorchOptimizer
+from alignrl.interfaces.optimizer import OptimizerOptions, TorchOptimizer
 from alignrl.interfaces.state import State, full_tensor, is_sharded
 from alignrl.run.setup import Setup
 from alignrl.system.errors import RunError, UserError, describe
@@ -144,7 +143,8 @@ def _step(optimizer: torch.optim.Optimizer, divisor: float) -> None:
     """Step with the gradients divided by `divisor`."""
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and optimizer.defaults["fused"]:
         # This is how `torch.amp.GradScaler` has the kernel divide as it reads, which saves a pass over the gradients.
-        scale = None if divisor == 1 else torch.tensor(divisor, dtype=torch.float32)
+        device = optimizer.param_groups[0]["params"][0].device
+        scale = None if divisor == 1 else torch.full((), divisor, dtype=torch.float32, device=device)
         optimizer.grad_scale = scale  # type: ignore[attr-defined]
     elif divisor != 1:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]

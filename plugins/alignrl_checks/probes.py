@@ -9,8 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alignrl import Advantage, Batch, CheckFailed, Component, Current, Need, Objective, Scores, Setup, Subject, Value
-from alignrl.interfaces.batch_field import BatchField
+from alignrl import (
+    Advantage,
+    Batch,
+    BatchField,
+    CheckFailed,
+    Component,
+    Current,
+    Need,
+    Objective,
+    Scores,
+    Setup,
+    Subject,
+    Value,
+)
 from alignrl_checks.episodes import LISTABLE, every_episode
 from alignrl_checks.hosts import hosted
 from alignrl_policy_gradient import LinearValue, check_shape, predict_values, value_features, with_diagnostics

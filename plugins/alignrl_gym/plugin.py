@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import alignrl
-from alignrl_optimizers.plugin import alignrl_optimizers as alignrl_optimizers
 
 
 @alignrl.hookimpl

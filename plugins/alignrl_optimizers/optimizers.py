@@ -6,8 +6,7 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import nn
 
-from alignrl import Location, OptimizerOptions, UserError, load_object, suggest
-from alignrl.interfaces.optimizer import TorchOptimizer
+from alignrl import Location, OptimizerOptions, TorchOptimizer, UserError, load_object, suggest
 
 
 class AdamW(TorchOptimizer):
@@ -58,7 +57,7 @@ class AnyTorchOptimizer(TorchOptimizer):
     class_name: Location
     """A class of `torch.optim` such as `RMSprop`, `package.module:Class`, `file.py:Class`, or from Python a class."""
     kwargs: dict[str, Any] = {}
-    """The arguments that the class is made with. Its learning rate, weight decay and Adam options are the algorithm's."""
+    """The class's arguments. Its learning rate, weight decay and Adam options are the algorithm's."""
 
     def torch_class(self) -> type[torch.optim.Optimizer]:
         found = self.class_name

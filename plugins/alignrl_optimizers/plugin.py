@@ -6,7 +6,7 @@ import alignrl
 
 
 @alignrl.hookimpl
-def alignrl_optimizers() -> list[type[alignrl.Component]]:
+def alignrl_optimizers() -> list[type[alignrl.TorchOptimizer]]:
     from alignrl_optimizers.optimizers import SGD, AdamW, AnyTorchOptimizer
 
     return [AdamW, SGD, AnyTorchOptimizer]

@@ -1,7 +1,6 @@
 """What an iteration logs about the batch that it sampled."""
 
-from alignrl import Batch, Metrics, Need, Rollout, Setup
-from alignrl.interfaces.rollout import Totals
+from alignrl import Batch, Metrics, Need, Rollout, Setup, Totals
 from alignrl_policy_gradient.averaging import Means
 from alignrl_policy_gradient.kl import sampled_kl
 from alignrl_policy_gradient.options import LoopOptions
