@@ -161,8 +161,7 @@ class Batch:
             elif name != "_declared":
                 if name not in self._declared:
                     raise UserError(f"{self._unknown(name)} Declare a field of your own with alignrl.BatchField.")
-                if not (name == "scores" and isinstance(value, Tensor) and value.ndim == 1):  # text, for now
-                    self._declared[name].check(value, self.mask)
+                self._declared[name].check(value, self.mask)
                 if name == "mask":
                     check_mask(value)
             object.__setattr__(self, name, value)

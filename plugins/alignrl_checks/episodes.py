@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from alignrl import Batch, Need, Setup
 from alignrl_checks.hosts import TOY, Table
 from alignrl_tabular import MDP, state_values
+from alignrl_text import as_batch
 from alignrl_toy import ToyTask
 
 END = 4
@@ -67,9 +68,9 @@ def mdp_episodes() -> Episodes:
 
 
 def _toy_episodes(task: ToyTask) -> Episodes:
-    batch = task.everything.as_batch(torch.device("cpu"))
+    batch = as_batch(task.episodes, 1.0, torch.device("cpu"))
     chances, scores = task.current_logprobs().exp().flatten(), task.rewards.flatten()
-    batch.scores = batch.rewards = batch.last_step * scores.float()[:, None]
+    batch.rewards = batch.scores
     columns = []
     for step in range(batch.mask.shape[1]):  # a state is the text so far
         text = torch.cat([batch.observations, batch.actions[:, :step]], 1)

@@ -20,6 +20,7 @@ from .rewards.learned import ClassifierReward as ClassifierReward
 from .rewards.learned import LearnedReward as LearnedReward
 from .rewards.learned import ModelReward as ModelReward
 from .rewards.length import LengthReward as LengthReward
+from .sampling.batching import as_batch as as_batch
 from .sampling.exported import TextPolicy as TextPolicy
 from .sampling.rollouts import Rollouts as Rollouts
 from .sampling.sampler import Sampler as Sampler

@@ -47,22 +47,25 @@ class ToyTask(TextTask):
         super().setup(run)
 
     @cached_property
-    def everything(self) -> Sequences:
-        """Each prompt with each of its possible completions."""
+    def episodes(self) -> list[Episode]:
+        """Each prompt with each of its possible completions, and what the run's rewards say of them."""
         completions = every_completion(len(WORDS), WORDS.index(END), self.max_new_tokens)
-        prompts = self.corpus.renderer.encode([{"prompt": prompt} for prompt in PROMPTS])
-        return Sequences([prompt for prompt in prompts for _ in completions], completions * len(prompts))
+        rows, episodes = [{"prompt": prompt} for prompt in PROMPTS], []
+        for row, prompt_ids in zip(rows, self.corpus.renderer.encode(rows), strict=True):
+            for ids in completions:
+                words = [WORDS[token] for token in ids]
+                text = "".join(f" {word}" for word in words if word != END)
+                episodes.append(Episode(row, len(episodes), (Turn(prompt_ids, ids),), END in words, text))
+        return with_rewards(episodes, self.run.rewards, Processes())  # each process lists them all
+
+    @cached_property
+    def everything(self) -> Sequences:
+        return Sequences.of_turns(episode.turns for episode in self.episodes)
 
     @cached_property
     def rewards(self) -> Tensor:
-        """What the run's rewards say of `everything`, with NaN where none applies."""
-        episodes = []
-        for prompt_ids, ids in zip(self.everything.prompts, self.everything.completions, strict=True):
-            row, words = {"prompt": WORDS[prompt_ids[0]]}, [WORDS[token] for token in ids]
-            text = "".join(f" {word}" for word in words if word != END)
-            episodes.append(Episode(row, 0, (Turn(prompt_ids, ids),), END in words, text))
-        scored = with_rewards(episodes, self.run.rewards, Processes())  # each process lists them all
-        scores = [torch.nan if done.reward is None else done.reward for done in scored]
+        """`[prompts, completions]`, with NaN where no reward applies."""
+        scores = [torch.nan if episode.reward is None else episode.reward for episode in self.episodes]
         return torch.tensor(scores, dtype=torch.float64).view(len(PROMPTS), -1)
 
     @cached_property

@@ -11,7 +11,8 @@ class Cursor:
     def __init__(self, size: int, run: Setup) -> None:
         self.size = size
         self._order = lru_cache(maxsize=2)(lambda epoch: run.rng("data order", epoch).permutation(size))
-        self.load_state({"iteration": 0, "start": 0, "position": 0})
+        self.position = 0
+        self._iteration, self._start, self._is_restored = 0, 0, False
 
     def take(self, iteration: int, count: int) -> list[int]:
         """The next indices. An iteration may ask several times."""

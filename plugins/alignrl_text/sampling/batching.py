@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from alignrl import Batch, Rollout, Setup
+from alignrl import Batch, BatchField, Rollout, Setup
 from alignrl_text.episode import Episode
 from alignrl_text.model.sequences import PADDING, observation_row, padded
 from alignrl_text.rewards.function import PythonReward
-from alignrl_text.sampling.metrics import gathered, sample_metrics, summary_of
+from alignrl_text.sampling.metrics import gathered, mean_counts, sample_metrics, summary_of
 
+OBSERVATIONS = BatchField("observations", per="row", dtype=int, shape=(None,), padding=PADDING)
 LOGGED_SAMPLES = 4
 WRITTEN_FOR_STRINGS = (
     "The completions differ, and all got the same reward. If the reward function was written for strings: "
@@ -37,7 +38,7 @@ def as_batch(episodes: Sequence[Episode], gamma: float, device: torch.device) ->
         "finished": torch.tensor([episode.finished for episode in episodes], dtype=torch.bool),
         "group": torch.tensor([episode.group for episode in episodes], dtype=torch.long),
     }
-    return Batch(gamma=gamma, **{name: tensor.to(device) for name, tensor in tensors.items()})
+    return Batch(gamma=gamma, declared=[OBSERVATIONS], **{name: tensor.to(device) for name, tensor in tensors.items()})
 
 
 def as_rollout(
@@ -56,7 +57,8 @@ def as_rollout(
         warnings.append("No completion in this batch got a score, so there is nothing to learn from.")
     if is_first and any(isinstance(reward, PythonReward) for reward in run.rewards) and _ignores_messages(scored):
         warnings.append(WRITTEN_FOR_STRINGS)
-    return Rollout(as_batch(scored, gamma, run.device), metrics, lines, warnings, dict(enumerate(starts)))
+    batch = as_batch(scored, gamma, run.device)
+    return Rollout(batch, metrics, lines, warnings, dict(enumerate(starts)), mean_counts(samples))
 
 
 def _ignores_messages(scored: Sequence[Episode]) -> bool:

@@ -31,10 +31,21 @@ def mean(values: Sequence[Any]) -> float | None:
     return fmean(known) if known else None
 
 
-def sample_metrics(samples: Sequence[Metrics]) -> Metrics:
-    """The means over some summaries, with each reward's own if there are several."""
-    metrics = {name: mean([sample[name] for sample in samples]) for name in ("reward", "length", "finished")}
+def _columns(samples: Sequence[Metrics]) -> dict[str, list[Any]]:
+    """The values that are averaged, with each reward's own if there are several."""
+    columns = {name: [sample[name] for sample in samples] for name in ("reward", "length", "finished")}
     titles = dict.fromkeys(title for sample in samples for title in sample["rewards"])
     for title in titles if len(titles) > 1 else ():
-        metrics[f"reward/{title}"] = mean([sample["rewards"].get(title) for sample in samples])
-    return {**metrics, "unscored": sum(sample["reward"] is None for sample in samples)}
+        columns[f"reward/{title}"] = [sample["rewards"].get(title) for sample in samples]
+    return columns
+
+
+def sample_metrics(samples: Sequence[Metrics]) -> Metrics:
+    """The means over some summaries, and how many of them have no reward."""
+    means = {name: mean(values) for name, values in _columns(samples).items()}
+    return {**means, "unscored": sum(sample["reward"] is None for sample in samples)}
+
+
+def mean_counts(samples: Sequence[Metrics]) -> dict[str, float]:
+    """How many values are behind each mean of `sample_metrics`."""
+    return {name: len(values) - values.count(None) for name, values in _columns(samples).items()}
