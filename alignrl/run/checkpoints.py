@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,13 @@ from alignrl.interfaces.state import State, digest, full_tensor
 from alignrl.system.errors import RunError, UserError
 from alignrl.system.files import replacing_folder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+
+class Checkpoint(NamedTuple):
+    state: State
+    version: int
+    """The format that it was written in."""
 
 
 class Checkpoints:
@@ -64,8 +70,8 @@ class Checkpoints:
         for path in set(self._newest_first()) - set(earlier[:keep]):
             _delete(path)
 
-    def load(self, say: Callable[[str], None]) -> State | None:
-        """The newest state that is intact, if there is one."""
+    def load(self, say: Callable[[str], None]) -> Checkpoint | None:
+        """The newest one that is intact, if there is one."""
         for folder in self._newest_first():
             try:
                 record = json.loads((folder / "state.json").read_text())
@@ -75,8 +81,8 @@ class Checkpoints:
             except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
                 say(f"Passing over the damaged checkpoint {folder}: {error}")
                 continue
-            state: State = _decode(record["state"], load_file(folder / "tensors.safetensors"))
-            return state
+            state = _decode(record["state"], load_file(folder / "tensors.safetensors"))
+            return Checkpoint(state, record["format_version"])
         return None
 
 

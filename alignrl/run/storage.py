@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from safetensors import SafetensorError
 
 from alignrl.interfaces.state import State, size_in_bytes
-from alignrl.run.checkpoints import Checkpoints
+from alignrl.run.checkpoints import Checkpoint, Checkpoints
 from alignrl.run.provenance import PROVENANCE, Inputs
 from alignrl.run.setup import Setup
 from alignrl.system.errors import RunError, UserError
@@ -47,23 +47,24 @@ class Storage:
                 f"({decimal(checkpoint)} each). Those that do not fit are left out, so a resume may lose work."
             )
 
-    def saved_state(self, inputs: Inputs) -> State | None:
+    def saved_checkpoint(self, inputs: Inputs) -> Checkpoint | None:
         """What a resume goes on from, or None if the run is to start again."""
         with self.processes.together():
             inputs.check_resume(self.folder)
-            state = self.checkpoints.load(self.setup.say)
+            saved = self.checkpoints.load(self.setup.say)
             exported = read_json(self.model / PROVENANCE).get("iterations", 0)
-        if len(set(self.processes.gather(state and state["iteration"]))) > 1:
+        iteration = None if saved is None else saved.state["iteration"]
+        if len(set(self.processes.gather(iteration))) > 1:
             raise UserError(f"The processes see different checkpoints. {self.folder} must be on a shared disk.")
         # A run that was stopped between its export and its first checkpoint has no other way to finish.
         was_cut_short = exported and not (self.folder / "summary.json").exists()
-        if state is None and self.model.exists() and not was_cut_short:
+        if saved is None and self.model.exists() and not was_cut_short:
             raise UserError(f"{self.folder} has no usable checkpoint, and starting again would replace its model.")
-        if (done := max(state["iteration"] if state else 0, exported)) > self.setup.settings.iterations:
+        if (done := max(iteration or 0, exported)) > self.setup.settings.iterations:
             raise UserError(f"iterations is the new total, and this run has already done {done}.")
-        if state is None:
+        if saved is None:
             self.setup.say("There is no checkpoint to resume from, so the run starts again.")
-        return state
+        return saved
 
     def save_checkpoint(self, progress: State) -> bool:
         """Whether there was room for it."""

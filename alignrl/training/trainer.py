@@ -16,6 +16,7 @@ from alignrl.config.relocation import record_origin
 from alignrl.interfaces.state import State
 from alignrl.report import REPORT, save_report
 from alignrl.report.comparison import is_number
+from alignrl.run.checkpoints import FORMAT_VERSION
 from alignrl.run.folder import Logs
 from alignrl.run.provenance import Inputs
 from alignrl.run.run import Run
@@ -69,17 +70,26 @@ class Trainer:
                 self._report()
 
     def _begin(self, *, resume: bool) -> None:
-        state = self.storage.saved_state(self.inputs) if resume else None
+        saved = self.storage.saved_checkpoint(self.inputs) if resume else None
         self.storage.check_room()
-        if state is None:
+        if saved is None:
             self._open_folder({})
         # On a resume too, since the reward may have been changed, and it must judge both ends of the run alike.
         if self.setup.algorithm.evaluates_start:
             self.setup.say("Evaluating the starting policy.")
             self.before = measure(self.setup)
-        if state is not None:
-            self._restore(state)
-            self._open_folder(state["logs"])
+        if saved is not None:
+            if saved.version < FORMAT_VERSION:
+                self._migrate(saved.state["components"], saved.version)
+            self._restore(saved.state)
+            self._open_folder(saved.state["logs"])
+
+    def _migrate(self, states: dict[str, State], version: int) -> None:
+        components = self.setup.config.components()
+        for key in components:  # its kind may be newer than the checkpoint
+            states.setdefault(key, {})
+        for component in components.values():
+            component.migrate(states, version)
 
     def _restore(self, state: State) -> None:
         self.iteration = self.saved_iteration = state["iteration"]

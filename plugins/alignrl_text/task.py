@@ -98,10 +98,10 @@ class TextTask(TextOptions, Task):
 
         self.run, self.samples = run, Need.ROLLOUTS in run.needs
         alignrl.use_huge_pages()
-        self.corpus = corpus = Corpus(self, run, self.trained, samples=self.samples)
         if self.check_memory:
             with run.processes.together():
                 check_memory(self, run)
+        self.corpus = corpus = Corpus(self, run, self.trained, samples=self.samples)
         if not self.samples:
             return
         set_up_rewards(run, corpus.sources, self.max_new_tokens)
@@ -186,8 +186,8 @@ class TextTask(TextOptions, Task):
             self.rollouts.cursor.load_state(state["cursor"])
 
     def migrate(self, states: dict[str, State], version: int) -> None:
-        """Format 1 kept only the weights here, also those of SFT and DPO. Its place in the data was the iteration's."""
-        if weights := states["task"]:
+        """Before format 3 this state was the weights, also of SFT and DPO. The iteration gave the data's place."""
+        if version < 3 and (weights := states["task"]):
             if self.samples:
                 states["task"] = {"policy": weights, "cursor": self.rollouts.cursor.state()}
             else:

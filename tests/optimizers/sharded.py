@@ -46,7 +46,7 @@ def train(name, steps, load=None, save=None):
         network[0].set_gradient_divide_factor(1)
     optimizer = alignrl.Optimizer(run.algorithm, [(network.parameters(), None)], run)
     if load:
-        state = Checkpoints(load).load(print)
+        state = Checkpoints(load).load(print).state
         alignrl.load_module_state(network, state["weights"])
         optimizer.load_state(state["optimizer"])
     for step in steps:

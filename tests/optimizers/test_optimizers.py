@@ -125,7 +125,7 @@ def test_any_optimizer_goes_on_exactly_from_a_checkpoint(chosen, stop, tmp_path)
     Checkpoints(tmp_path).save(stop, optimizer.state(), keep=1)
     twin = copy.deepcopy(network)
     resumed = make(chosen, twin)
-    resumed.load_state(Checkpoints(tmp_path).load(print))
+    resumed.load_state(Checkpoints(tmp_path).load(print).state)
     for pair in ((optimizer, network), (resumed, twin)):
         take_steps(*pair, range(stop + 1, 7))
     assert_close(twin.state_dict(), network.state_dict(), atol=0, rtol=0)

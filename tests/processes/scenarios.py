@@ -56,11 +56,9 @@ def token_mean(folder, shard):
     """The mean loss and the gradient, with completions of 1 and 9 tokens that two processes hold one each of."""
     changes = {"objective": Uneven, "algorithm": {"batch_size": 2, "kl_coef": 0, "value_coef": 0}, "shard": shard}
     with tiny.started(str(folder / "start"), task={"max_new_tokens": 9}, **changes) as run:
-        from alignrl_text import Sequences
-
         mine = run.processes.share(2)
-        batch = Sequences([[5], [6]], [[7], [8] * 9]).select(mine).as_batch("cpu", group=torch.tensor(mine))
-        batch.scores = torch.zeros(batch.mask.shape)
+        batch = tiny.batch_of([[5], [6]][mine.start : mine.stop], [[7], [8] * 9][mine.start : mine.stop])
+        batch.group = torch.tensor(mine)
         vars(run.task)["collect"] = lambda *_: alignrl.Rollout(batch)
         metrics = run.algorithm.iterate(1).metrics
     return metrics["policy_loss"], metrics["grad_norm"]

@@ -19,7 +19,7 @@ def test_real_models_take_every_shortcut_and_keep_their_logprobs(model, precisio
     with alignrl.Setup(config).started() as run, torch.no_grad():
         batch = run.task.collect(1, 6, 3).batch
         found = run.task.score(batch, set()).logprobs
-        untaken = {name for name, taken in vars(run.task.models.policy.shortcuts).items() if not taken}
+        untaken = {name for name, taken in vars(run.task.policy.network.shortcuts).items() if not taken}
         assert untaken == {"cache", "left_padding"}  # the shared cache replaces these
         assert torch.equal(found, run.task.reference_logprobs(batch))
     plain, text = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), Sequences.of(batch)

@@ -62,7 +62,7 @@ def test_the_export_gives_the_trained_logits_in_plain_transformers(tmp_path, lor
     with tiny.started(start, task={"lora": lora}) as run:
         run.algorithm.iterate(1)
         run.task.export(tmp_path)
-        trained = run.task.models.policy.model(ids).logits
+        trained = run.task.policy.network.model(ids).logits
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
     assert_close(loaded(ids).logits, trained, atol=1e-4, rtol=0)
@@ -86,7 +86,7 @@ def test_from_a_trained_adapter_the_reference_is_the_starting_policy(tmp_path, l
         kl = [run.algorithm.iterate(iteration).metrics["kl"] for iteration in (1, 2, 3)]
         batch = run.task.collect(4, 1, 1).batch
         found = run.task.reference_logprobs(batch)[0]
-        assert ("reference" in vars(run.task.models)) == (lora is None)
+        assert ("_reference" in vars(run.task.policy)) == (lora is None)
     assert kl[0] == 0 and kl[2] != 0
     assert_close(
         found, tiny.own_logprobs(adapted, batch.observations[0].tolist(), batch.actions[0].tolist()), atol=1e-4, rtol=0
@@ -148,7 +148,7 @@ def test_an_adapter_on_tied_embeddings_exports_the_trained_logits(tmp_path, targ
     with tiny.started(start, task={"lora": 2, "lora_targets": [target]}) as run:
         run.algorithm.iterate(1)
         run.task.export(tmp_path)
-        trained = run.task.models.policy.model(ids).logits
+        trained = run.task.policy.network.model(ids).logits
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, trained, atol=1e-4, rtol=0)
     assert (trained - start(ids).logits).abs().max() > 0.01
 
@@ -191,7 +191,7 @@ def test_a_model_name_too_long_for_a_path_is_refused(tmp_path):
 
 def test_the_start_up_checks_fit_the_smallest_models():
     with tiny.started(tiny.with_logits([2.0, 0.0]), task={"data": [""], "temperature": 0.5}) as run:
-        logprobs = run.task.models.policy.score(Sequences([[1], [1]], [[0], [1]])).logprobs
+        logprobs = run.task.policy.network.score(Sequences([[1], [1]], [[0], [1]])).logprobs
     assert logprobs.flatten().tolist() == pytest.approx([-0.0181, -4.0181], abs=1e-4)
     judge = {"name": "model", "model": tiny.classifier(labels=["score"], n_positions=4), "tokenizer": tiny.tokenizer()}
     with pytest.raises(UserError, match="does not fit the reward model's 4 tokens"):
@@ -202,7 +202,7 @@ def test_a_stop_id_that_the_generation_config_replaced_does_not_stop():
     network = tiny.model(eos_token_id=7)
     network.generation_config.eos_token_id = 9
     with tiny.started(network) as run:
-        assert run.task.models.stop_ids == {tiny.EOS, 9}
+        assert run.task.policy.stop_ids == {tiny.EOS, 9}
 
 
 def test_a_wrong_tokenizer_is_blamed_on_its_own_option(tmp_path):

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import alignrl
+from alignrl_text import Episode, Turn, as_batch
 
 EOS, BOS, UNK, USER, ASSISTANT = range(5)
 SPECIAL = ["<eos>", "<bos>", "<unk>", "<user>", "<assistant>"]
@@ -88,6 +89,11 @@ def save(folder, network, words=None):
 def own_logprobs(network, prompt, completion, temperature=1.0, vocabulary=None):
     logits = network(torch.tensor([[*prompt, *completion]])).logits[0, len(prompt) - 1 : -1, :vocabulary]
     return (logits.float() / temperature).log_softmax(-1)[range(len(completion)), completion]
+
+
+def batch_of(prompts, completions):
+    turns = map(Turn, prompts, completions)
+    return as_batch([Episode({}, group, (turn,)) for group, turn in enumerate(turns)], 1.0, torch.device("cpu"))
 
 
 def odd_words(prompts, completions, completion_ids, **columns):

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import alignrl
 from alignrl import Rollout
 from alignrl_policy_gradient import TrustRegion
+from alignrl_text import as_batch
 from tests.toy.test_toy import started
 
 
@@ -27,7 +28,7 @@ def test_kl_as_a_loss_has_the_expected_gradient_of_the_kl_at_the_visited_states(
             for weight in task.parameters():
                 weight.add_(0.1 * torch.randn_like(weight))
         chances = task.current_logprobs().exp().flatten().float() / 2
-        batch = everything.as_batch(run.device)
+        batch = as_batch(task.episodes, 1.0, run.device)
         batch.scores = torch.zeros(batch.mask.shape)
 
         # One batch holds every completion once, and weighing each row by its chance gives the expectation.
@@ -46,7 +47,9 @@ def test_kl_as_a_loss_has_the_expected_gradient_of_the_kl_at_the_visited_states(
         monkeypatch.setattr(algorithm.optimizer, "step", record)
         algorithm.iterate(1)
 
-        now, start = (model.distributions(everything) for model in (task.models.policy, task.models.reference))
+        now, start = (
+            model.distributions(everything) for model in (task.policy.network, task.policy.frozen_copies()[0])
+        )
         kl = everything.spread((now.exp() * (now - start)).sum(-1)).sum(1)
         expected = torch.autograd.grad(0.5 * chances @ kl, task.parameters())
     assert max(gradient.abs().max() for gradient in expected) > 0.05
@@ -77,7 +80,7 @@ def assert_steps_stay_within_the_limit(run, iterations, monkeypatch):
     """The KL is measured apart from TRPO's own, by the model's plain forward pass on one row at a time."""
     batches, collect = [], run.task.collect
     monkeypatch.setattr(run.task, "collect", lambda *arguments: batches.append(collect(*arguments)) or batches[-1])
-    model = run.task.models.policy.model
+    model = run.task.policy.network.model
 
     @torch.no_grad()
     def distributions(state, batch):
@@ -87,7 +90,7 @@ def assert_steps_stay_within_the_limit(run, iterations, monkeypatch):
             rows.append(torch.func.functional_call(plain, state, ids, tie_weights=False).logits[0, -length - 1 : -1])
         return torch.cat(rows).double().log_softmax(-1)
 
-    plain = run.task.models._load(run.task.model).eval()
+    plain = run.task.policy.load().eval()
     for iteration in range(1, iterations + 1):
         before = {name: weight.clone() for name, weight in model.state_dict().items()}
         metrics = run.algorithm.iterate(iteration).metrics

@@ -16,7 +16,7 @@ from alignrl_text.data.packed import LazySequence
 T = TypeVar("T")
 LongPrompts = Literal["error", "drop", "truncate"]
 Loss = Literal["start", "end"]
-LOSSES = {"start": "lost the start of their prompt", "end": "lost the end of a completion"}
+LOSSES: dict[Loss, str] = {"start": "lost the start of their prompt", "end": "lost the end of a completion"}
 
 
 class Limit(NamedTuple):

@@ -156,7 +156,7 @@ def test_state_round_trips_through_safetensors_and_json(tmp_path):
     tensors = {"a": shared, "view": shared.T, "again": shared, 3: [np.arange(3), torch.zeros(0), torch.tensor(True)]}
     plain = {"tensor": "0", "big": 2**127, "none": None, (1, 2): -np.inf}
     Checkpoints(tmp_path).save(1, {"tensors": tensors, "plain": plain}, keep=1)
-    loaded = Checkpoints(tmp_path).load(print)
+    loaded = Checkpoints(tmp_path).load(print).state
     assert_close(loaded["tensors"], tensors)
     assert loaded["plain"] == plain
 

@@ -10,8 +10,9 @@ from transformers import GenerationConfig
 import alignrl
 from alignrl import UserError
 from alignrl_text import LengthReward
-from alignrl_text import task as task_module
+from alignrl_text import corpus as corpus_module
 from alignrl_text.rewards.evaluation import titles, weighted_sums
+from alignrl_text.sampling.evaluation import evaluate_on
 from tests.runs import assert_same_run
 from tests.text import tiny
 from tests.text.supervised.test_stages import first_loss, logprob, started, train, turns
@@ -65,8 +66,8 @@ def test_every_stage_reads_tools_calls_and_variables(stage, own, tone):
     row = {"prompt": turns("w5"), "chosen": calling("w20"), "rejected": calling("w21"), "tools": TOOLS} | own
     task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING), "chat_template_kwargs": {"tone": "w30"}}
     with started(stage, [row], task=task) as run:
-        [piece] = run.examples[0][0]
-    assert [*piece.prompt, *piece.completion] == [tone, 20, USER, 5, EOS, ASSISTANT, 20, EOS]
+        [turn] = run.examples[0][0].turns
+    assert [*turn.observation_ids, *turn.action_ids] == [tone, 20, USER, 5, EOS, ASSISTANT, 20, EOS]
     for changes in (CHAT, {}):
         with pytest.raises(UserError, match=r"does not show `tools`|chat template"):
             first_loss(stage, [row], task=changes)
@@ -76,8 +77,8 @@ def test_sft_trains_a_conversation_that_ends_in_a_tools_result():
     messages = [*turns("w5", "w6", "w7"), *calling("w20"), {"role": "tool", "content": "w8"}]
     task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING)}
     with started("sft", [{"messages": messages}], task=task) as stage:
-        [piece] = stage.examples[0][0]
-    assert [list(ids) for ids in piece.trained_stretches()] == [[6, EOS], [20, EOS]]
+        [episode] = stage.examples[0]
+    assert [list(turn.action_ids) for turn in episode.turns] == [[6, EOS], [20, EOS]]
     with pytest.raises(UserError, match="needs `completion`"):
         first_loss("sft", [{"prompt": messages}], task=task)
 
@@ -93,14 +94,14 @@ def test_rl_prompts_have_the_tools_and_variables_and_the_policy_keeps_the_tasks(
     task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING), "chat_template_kwargs": {"tone": "w30"}}
     run = tiny.train(tmp_path, task=task | {"data": rows}, iterations=1)
     assert run.samples[0]["prompt_ids"] == [31, 20, USER, 5, EOS, ASSISTANT]
-    assert run.policy._renderer.encode([{"prompt": "w5"}]) == [[30, USER, 5, EOS, ASSISTANT]]
+    assert run.policy._completer.renderer.encode([{"prompt": "w5"}]) == [[30, USER, 5, EOS, ASSISTANT]]
     with pytest.raises(UserError, match="1 of the 1 prompts"):
         tiny.started(task=task | {"data": rows, "max_prompt_tokens": 5}).__enter__()
 
 
 def test_a_run_keeps_the_date_that_it_began_with(tmp_path, monkeypatch):
     def on_day(day):
-        monkeypatch.setattr(task_module, "date", type("Date", (date,), {"today": lambda: date(2030, 1, day)}))
+        monkeypatch.setattr(corpus_module, "date", type("Date", (date,), {"today": lambda: date(2030, 1, day)}))
 
     words = tiny.tokenizer(template="w{{ strftime_now('%d') }} " + tiny.TEMPLATE)
     start = tiny.save(tmp_path / "start", tiny.model(), words)
@@ -141,7 +142,7 @@ def test_a_reward_that_some_of_a_group_lack_does_not_rank_it():
     rewards = [lambda completions: [8, None, None, None, 2, 4], lambda completions: [1, 1, 1, 3, 1, 1]]
     with tiny.started(reward=rewards) as run:
         assert run.task.collect(1, 6, 2).batch.scores.sum(1).tolist() == [9, 9, 1, 3, 3, 5]
-        samples = run.task.evaluate_on([{"prompt": "w5"}, {"prompt": "w6"}], 6)["samples"]
+        samples = evaluate_on(run.task.rollouts, [{"prompt": "w5"}, {"prompt": "w6"}], 6)["samples"]
     assert [sample["reward"] for sample in samples] == [6, 5, 6, 7, 6, 5]
 
 

@@ -55,7 +55,7 @@ def test_prompts_past_the_context_are_counted_before_training(tmp_path):
 
 def test_long_prompts_can_be_dropped():
     with tiny.started(task={"data": ["w5", LONG], "long_prompts": "drop"}) as run:
-        assert run.task.split.train == [{"prompt": "w5"}] and run.task.models.lengths == (1, 6)
+        assert run.task.corpus.split.train == [{"prompt": "w5"}] and run.task.policy.lengths == (1, 6)
 
 
 def test_truncating_keeps_role_markers_and_the_prompts_end():
@@ -89,10 +89,10 @@ def test_held_out_prompts_depend_on_their_text_alone():
         with tiny.started(seed=seed, task={"data": data}) as run:
             trained = {run.task.collect(i, 8, 1).samples[0]["prompt"] for i in range(1, 20)}
             result = run.task.evaluate()
-            splits.append({row["prompt"] for row in run.task.split.held_out})
+            splits.append({row["prompt"] for row in run.task.corpus.split.held_out})
         assert result["evaluated_on"] == "held-out prompts"
         assert {sample["prompt"] for sample in result["samples"]} <= splits[-1]
-        assert not splits[-1] & (trained | {row["prompt"] for row in run.task.split.train})
+        assert not splits[-1] & (trained | {row["prompt"] for row in run.task.corpus.split.train})
     assert splits[0] == splits[1] and 10 < len(splits[0]) < 40
 
 
@@ -110,7 +110,9 @@ def test_the_digest_of_rows_is_the_one_that_saved_runs_have(count):
 
 def test_an_epoch_visits_each_prompt_once():
     with tiny.started() as run:
-        seen = [row["prompt"] for iteration in range(1, 5) for row in run.task.stream(iteration, 3)]
+        seen = [
+            line["prompt"] for iteration in range(1, 5) for line in run.task.collect(iteration, 3, 1).samples.values()
+        ]
     assert [sorted(seen[start : start + 4]) for start in (0, 4, 8)] == [sorted(tiny.PROMPTS)] * 3
 
 

@@ -55,7 +55,7 @@ def test_truncating_leaves_every_stage_the_same_rows():
     rows = [row | {"prompt": "w30 " * 9 + row["prompt"], "id": at} for at, row in enumerate(ROWS)]
     task = {"data": rows, "long_prompts": "truncate", "max_prompt_tokens": 4}
     with started("sft", task=task) as stage, tiny.started(task=task) as run:
-        splits = stage.task.split, run.task.split
+        splits = stage.corpus.split, run.task.corpus.split
     assert all(len(row["prompt"].split()) == 4 for row in splits[1].held_out)
     held_out = [{row["id"] for row in split.held_out} for split in splits]
     assert held_out[0] == held_out[1] and 8 <= len(held_out[0]) < 40
@@ -79,7 +79,7 @@ HELD_OUT = prompts_of(split_rows(ROWS, None, 0.1).held_out)
 def test_a_later_stage_holds_out_nothing_that_an_earlier_one_trained_on(sft, tmp_path):
     task = {"data": ROWS, "eval_share": 0.5}
     with tiny.started(str(sft.model_folder), task=task) as run:
-        assert prompts_of(run.task.split.held_out) == HELD_OUT
+        assert prompts_of(run.task.corpus.split.held_out) == HELD_OUT
     everything = tiny.train(tmp_path, str(sft.model_folder), task=task | {"eval_share": 0}, iterations=1)
     with tiny.started(str(everything.model_folder), task=task) as run:
         assert run.task.evaluate()["evaluated_on"].startswith("the training prompts, because the model was trained")
@@ -95,7 +95,7 @@ def test_a_run_with_no_list_of_its_prompts_cannot_be_evaluated_on_a_larger_share
     run = train(tmp_path / "run", "sft", ROWS, tiny.save(tmp_path / "start", tiny.model()), iterations=1)
     (run.model_folder / TRAINED_FILE).unlink()
     assert alignrl.evaluate(run.path, task={"data": ROWS}, quiet=True)["rows"]["evaluated"] == len(HELD_OUT)
-    with pytest.raises(UserError, match="rows that the run was trained on"):
+    with pytest.raises(UserError, match="could hold out rows that .* was trained on"):
         alignrl.evaluate(run.path, task={"data": ROWS, "eval_share": 0.5}, quiet=True)
 
 

@@ -85,9 +85,9 @@ def test_a_peft_model_trains_only_its_adapter(tmp_path, config, changed, precisi
         assert sum(weight.numel() for weight in run.task.parameters()) == adapted.num_parameters(only_trainable=True)
         kl = [run.algorithm.iterate(iteration).metrics["kl"] for iteration in (1, 2)]
         run.task.export(tmp_path)
-        with run.task.models.in_fp32():
-            trained = run.task.models.policy.model(IDS).logits
-            assert_close(run.task.models.reference.model(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)
+        with run.task.policy.in_fp32():
+            trained = run.task.policy.network.model(IDS).logits
+            assert_close(run.task.policy.frozen_copies()[0].model(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert kl[0] == 0 != kl[1]
     assert_close(exported(IDS).logits, trained, atol=1e-4, rtol=0)

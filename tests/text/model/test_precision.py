@@ -10,10 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import alignrl
 from alignrl import UserError
-from alignrl_text import Sequences
+from alignrl_text import Sampler, Sequences
 from alignrl_text.model.fast import attention
 from alignrl_text.model.fast.cache import SharedCache
-from alignrl_text.sampling.sampler import sample_with_logprobs
 from tests.text import tiny
 
 PROMPTS = [[5, 6], [7], [8, 9, 10, 11, 12, 13, 14], [5, 6]] * 8
@@ -37,8 +36,9 @@ def own_logprobs(network, text):
 
 
 def sampled(policy):
-    completions, logprobs = sample_with_logprobs(policy, PROMPTS, UNIFORMS, {0, 1}, 100)
-    return Sequences(PROMPTS, completions), torch.tensor([logprob for row in logprobs for logprob in row])
+    samples = Sampler(policy, {0, 1}, 100).sample(PROMPTS, UNIFORMS)
+    logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+    return Sequences(PROMPTS, [sample.ids for sample in samples]), logprobs
 
 
 def test_a_batch_holds_the_logprobs_that_its_tokens_were_drawn_with():
@@ -58,9 +58,9 @@ def test_huge_attention_scores_are_as_exact_in_bf16_as_transformers_own(few_scor
     monkeypatch.setattr(attention, "FEW_SCORES", few_scores)
     network = with_huge_scores()
     with tiny.started(network, precision="bf16") as run:
-        assert run.task.models.shortcuts_off == {}
-        text, drawn = sampled(run.task.models.policy)
-        scored = run.task.models.policy.score(text).logprobs
+        assert run.task.policy.shortcuts_off == {}
+        text, drawn = sampled(run.task.policy.network)
+        scored = run.task.policy.network.score(text).logprobs
     exact = own_logprobs(network, text)
     with torch.autocast("cpu", torch.bfloat16):
         own_error = (own_logprobs(network, text) - exact).abs().mean()
@@ -87,8 +87,8 @@ def test_a_shortcut_that_is_wrong_only_in_bf16_is_left_off_there(monkeypatch):
     monkeypatch.setattr(SharedCache, "attend", wrong)
     for precision, off in [("fp32", set()), ("bf16", {"shared_cache"})]:
         with tiny.started(with_huge_scores(), precision=precision) as run:
-            assert run.task.models.shortcuts_off.keys() == off
-            assert run.task.models.policy.shortcuts.cache == bool(off)
+            assert run.task.policy.shortcuts_off.keys() == off
+            assert run.task.policy.network.shortcuts.cache == bool(off)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -96,7 +96,7 @@ def test_rounding_alone_costs_no_shortcut(architecture):
     found = []
     for precision in ("fp32", "bf16"):
         with tiny.started(tiny.model(architecture), precision=precision) as run:
-            found.append(run.task.models.policy.shortcuts)
+            found.append(run.task.policy.network.shortcuts)
     assert found[0] == found[1]
 
 
@@ -121,7 +121,7 @@ def test_tf32_costs_no_shortcut_and_lets_no_wrong_one_through(forced, architectu
     torch.set_float32_matmul_precision("high")
     try:
         with TF32(forced), tiny.started(network) as run:
-            assert run.task.models.shortcuts_off.keys() == off
+            assert run.task.policy.shortcuts_off.keys() == off
         assert torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -148,9 +148,9 @@ def test_a_forward_that_takes_past_key_values_keeps_its_cache(as_tuples):
     older = copy.deepcopy(network)
     older.__class__ = Older
     with tiny.started(older) as run:
-        policy = run.task.models.policy
+        policy = run.task.policy.network
         assert policy.shortcuts.cache and policy.shortcuts.left_padding
-        assert "TypeError" in run.task.models.shortcuts_off["packing"]
+        assert "TypeError" in run.task.policy.shortcuts_off["packing"]
         text, found = sampled(policy)
     assert_close(found, own_logprobs(network, text), atol=1e-4, rtol=0)
 
@@ -207,10 +207,10 @@ def test_held_out_figures_in_bf16_are_what_plain_torch_gives_on_the_export(tmp_p
 @pytest.mark.parametrize("lora", [None, 2])
 def test_an_evaluation_in_fp32_leaves_training_as_it_was(lora):
     with tiny.started(precision="bf16", task={"lora": lora}, algorithm={"kl_coef": 0.1}) as run:
-        models, text = run.task.models, Sequences([[5, 6]], [[7, 8]])
-        before = models.policy.score(text).logprobs, models.reference_logprobs(text)
-        dtypes = [weight.dtype for weight in models.policy.parameters()]
-        with models.in_fp32():
-            assert_close(models.reference_logprobs(text)[0], tiny.own_logprobs(tiny.model(), [5, 6], [7, 8]))
-        assert_close((models.policy.score(text).logprobs, models.reference_logprobs(text)), before, atol=0, rtol=0)
-        assert [weight.dtype for weight in models.policy.parameters()] == dtypes
+        policy, text = run.task.policy, Sequences([[5, 6]], [[7, 8]])
+        before = policy.score(text).logprobs, policy.reference_logprobs(text)
+        dtypes = [weight.dtype for weight in policy.network.parameters()]
+        with policy.in_fp32():
+            assert_close(policy.reference_logprobs(text)[0], tiny.own_logprobs(tiny.model(), [5, 6], [7, 8]))
+        assert_close((policy.score(text).logprobs, policy.reference_logprobs(text)), before, atol=0, rtol=0)
+        assert [weight.dtype for weight in policy.network.parameters()] == dtypes

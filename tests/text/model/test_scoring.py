@@ -62,12 +62,12 @@ def test_every_architecture_trains_with_its_own_logprobs(architecture, tmp_path)
 )
 def test_shortcuts_are_taken_exactly_where_they_are_right(architecture, refused):
     with tiny.started(tiny.model(architecture)) as run:
-        assert {name for name, taken in vars(run.task.models.policy.shortcuts).items() if not taken} == refused
+        assert {name for name, taken in vars(run.task.policy.network.shortcuts).items() if not taken} == refused
 
 
 def test_a_cap_that_small_logits_never_reach_is_still_noticed():
     with tiny.started(tiny.model("gemma2", final_logit_softcapping=3000.0)) as run:
-        assert not run.task.models.policy.shortcuts.linear_head
+        assert not run.task.policy.network.shortcuts.linear_head
 
 
 @pytest.fixture(scope="module", params=[("gpt2", {}), ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2})])
@@ -75,7 +75,7 @@ def scorer(request):
     architecture, options = request.param
     network = tiny.model(architecture, **options)
     with tiny.started(network) as run:
-        yield network, run.task.models.policy
+        yield network, run.task.policy.network
 
 
 @given(text=sequences())
@@ -106,7 +106,7 @@ def test_a_short_prompt_scores_alike_alone_and_beside_a_long_one(value):
         run.algorithm.iterate(1)
         results = []
         for text in (alone, beside):
-            scores = run.task.models.policy.score(text, {Need.HIDDEN})
+            scores = run.task.policy.network.score(text, {Need.HIDDEN})
             values = run.value.predict(scores.hidden if value == "head" else text)
             results.append((scores.logprobs[0, :2], values[0, :2]))
     assert results[0][1].abs().min() > 1e-3

@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from alignrl_text import Sequences
+from alignrl_text import Sampler, Sequences
 from alignrl_text.model.decoders import decoding
-from alignrl_text.sampling import sampler
-from alignrl_text.sampling.sampler import draw, sample
+from alignrl_text.sampling.sampler import draw
 from tests.text import tiny
 from tests.text.tiny import EOS
 
@@ -18,6 +17,10 @@ from tests.text.tiny import EOS
 def only(*tokens, size=32):
     """A model that can say nothing but these tokens."""
     return tiny.with_logits([0.0 if token in tokens else -1e4 for token in range(size)])
+
+
+def sample(network, prompts, uniforms, stop_ids, budget):
+    return [one.ids for one in Sampler(network, stop_ids, budget).sample(prompts, uniforms)]
 
 
 def assert_frequencies(tokens, probabilities):
@@ -32,7 +35,7 @@ def test_the_sampler_follows_each_models_own_forward_pass(architecture):
     prompts, stops = [[5, 6], [7], [8, 9, 10, 11, 12, 13, 14], [5, 6], [7], [9, 9]], {0, 1, 2, 3}
     uniforms = torch.rand(len(prompts), 6, generator=torch.Generator().manual_seed(0))
     with tiny.started(network) as run:
-        together, apart = (sample(run.task.models.policy, prompts, uniforms, stops, budget) for budget in (1000, 1))
+        together, apart = (sample(run.task.policy.network, prompts, uniforms, stops, budget) for budget in (1000, 1))
     for prompt, completion, row in zip(prompts, together, uniforms, strict=True):
         with torch.no_grad():
             logits = network(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
@@ -49,8 +52,8 @@ def packing(request):
     architecture, options = request.param
     network = tiny.model(architecture, **options)
     with tiny.started(network) as run:
-        assert run.task.models.policy.shortcuts.shared_cache
-        yield network, run.task.models.policy
+        assert run.task.policy.network.shortcuts.shared_cache
+        yield network, run.task.policy.network
 
 
 @given(data=st.data())
@@ -73,9 +76,7 @@ def test_the_shared_cache_gives_the_models_own_logits_however_rows_share_and_fin
 def test_a_groups_prompt_counts_once_against_the_caches_budget(packing, monkeypatch):
     _, policy = packing
     batches, prompts = [], [[5] * 24] * 8 + [[6] * 24] * 8
-    monkeypatch.setattr(
-        sampler, "_complete", lambda _, uniforms, __: batches.append(len(uniforms)) or [[[]] * len(uniforms)] * 2
-    )
+    monkeypatch.setattr(Sampler, "_complete", lambda self, decoder, rows, *_: batches.append(len(rows)))
     sample(policy, prompts, torch.zeros(16, 4), set(), 2 * 24 + 16 * 4)
     assert batches == [16]
 
@@ -84,7 +85,7 @@ def test_a_long_completion_outgrows_the_caches_spare_room():
     network = tiny.model("llama", max_position_embeddings=256)
     uniforms = torch.rand(2, 150, generator=torch.Generator().manual_seed(0))
     with tiny.started(network) as run:
-        policy = run.task.models.policy
+        policy = run.task.policy.network
         cached = sample(policy, [[5], [6, 7]], uniforms, set(), 1000)
         policy.shortcuts.shared_cache = False
         assert cached == sample(policy, [[5], [6, 7]], uniforms, set(), 1000)
@@ -115,7 +116,7 @@ def test_sampler_policy_and_reference_share_the_temperature():
     network = tiny.with_logits([-1e4] * 5 + [2.0, 0.0] + [-1e4] * 25)
     with tiny.started(network, task={"temperature": 0.5, "max_new_tokens": 1}) as run:
         tokens = run.task.collect(1, 4000, 1).batch.actions[:, 0]
-        batch = Sequences([[7], [7]], [[5], [6]]).as_batch("cpu")
+        batch = tiny.batch_of([[7], [7]], [[5], [6]])
         found = [run.task.score(batch, set()).logprobs[:, 0], run.task.reference_logprobs(batch)[:, 0]]
     expected = torch.tensor([-0.0181, -4.0181])
     assert_close(found, [expected, expected], atol=1e-4, rtol=0)

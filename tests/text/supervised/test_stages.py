@@ -223,7 +223,8 @@ def test_the_length_of_a_run_follows_its_data(rows, epochs, iterations):
 def test_no_held_out_prompt_is_trained_on():
     with started("dpo", pairs(150)) as stage:
         trained, held_out = (
-            [tuple(example[0][0].prompt) for example in part] for part in (stage.examples, stage.held_out)
+            [tuple(example[0].turns[0].observation_ids) for example in part]
+            for part in (stage.examples, stage.held_out)
         )
     assert len(trained) + len(held_out) == 150 and len(held_out) >= 8 and not {*trained} & {*held_out}
 
@@ -251,7 +252,7 @@ def test_truncation_cuts_the_prompts_words_and_keeps_markers_and_completion():
     found = first_loss("sft", [LONG], task=task, algorithm={"max_tokens": 8}, say=said.append)
     expected = logprob(tiny.model(), [USER, 22, 23, 24, EOS, ASSISTANT], [7, EOS])
     assert found == pytest.approx(-expected / 2, abs=1e-5)
-    assert "1 lost the start of their prompt, 0 lost the end of a completion, and 0 were dropped" in said[0]
+    assert "1 lost the start of their prompt, and 0 were dropped" in said[0]
 
 
 def test_a_cut_completion_is_told_and_teaches_no_stop():
