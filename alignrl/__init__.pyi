@@ -30,9 +30,12 @@ from .interfaces.objective import Step as Step
 from .interfaces.optimizer import OptimizerOptions as OptimizerOptions
 from .interfaces.optimizer import TorchOptimizer as TorchOptimizer
 from .interfaces.options import Added as Added
+from .interfaces.options import EvaluationOnly as EvaluationOnly
 from .interfaces.options import Location as Location
 from .interfaces.options import Options as Options
 from .interfaces.options import Probability as Probability
+from .interfaces.options import Rows as Rows
+from .interfaces.options import Shorthand as Shorthand
 from .interfaces.reward import Reward as Reward
 from .interfaces.rollout import Rollout as Rollout
 from .interfaces.rollout import Totals as Totals

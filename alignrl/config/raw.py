@@ -57,7 +57,10 @@ def read_file(path: Path, registry: Registry | None = None) -> RawConfig:
 
     def remember_folder(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: item if is_rows(key, item, registry) else remember_folder(item) for key, item in value.items()}
+            return {
+                key: item if _may_hold_rows(key, item, registry) else remember_folder(item)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
             return [remember_folder(item) for item in value]
         if isinstance(value, str):
@@ -153,7 +156,7 @@ def _is_function(value: Any) -> bool:
 def _wrapped(table: Mapping[str, Any], registry: Registry) -> RawConfig:
     """The table of the reward that takes a bare function. Subclasses inherit the marker, so the base is chosen."""
     for entry in sorted(registry.entries("reward"), key=lambda entry: (not entry.is_built_in, len(entry.item.mro()))):
-        for option in entry.item.marked(Shorthand) or ["function"] * (entry.name == "python"):  # UNTIL_MARKED
+        for option in entry.item.marked(Shorthand):
             return {**table, "name": entry.name, option: table["name"]}
     raise UserError("\n".join(["No installed reward takes a function.", *registry.problems]))
 
@@ -264,10 +267,10 @@ def _is_tabular(value: Any) -> bool:
 
 def holds_rows(cls: type[Options], name: str, value: Any) -> bool:
     """Whether an option holds the data itself, in place of a file's name."""
-    return _is_tabular(value) and (name in cls.marked(Rows) or name in ("data", "eval_data"))  # UNTIL_MARKED
+    return _is_tabular(value) and name in cls.marked(Rows)
 
 
-def is_rows(name: str, value: Any, registry: Registry | None = None) -> bool:
+def _may_hold_rows(name: str, value: Any, registry: Registry | None = None) -> bool:
     """`holds_rows` for a config that is only read, and whose task may be unknown: any plugin's task may say so."""
     if not _is_tabular(value):
         return False
@@ -297,7 +300,7 @@ def writable(value: Any, name: str = "", *, rows: bool = False) -> Any:
 
 def shown(value: Any, name: str = "", registry: Registry | None = None) -> Any:
     """Written tables as a screen or a report may show them: with no secrets, and rows only counted."""
-    if is_rows(name, value, registry):
+    if _may_hold_rows(name, value, registry):
         size = f"{len(value):,} {'columns' if isinstance(value, dict) else 'rows'}"
         return f"<{size}, digest {digest([json.dumps(value, default=str, sort_keys=True)]):.8}>"
     if isinstance(value, dict):

@@ -14,6 +14,7 @@ from alignrl.config.raw import (
     normalise,
     override,
     read_source,
+    shown,
     source_file,
     writable,
 )
@@ -75,6 +76,13 @@ class Config:
         for component in self.components().values():
             by_kind.setdefault(component.kind, []).append(table(component))
         return tables | {kind: found if len(found) > 1 else found[0] for kind, found in by_kind.items()}
+
+    def shown_tables(self) -> RawConfig:
+        """`tables` for a screen. Unless something set `iterations`, an algorithm may yet fit it to its data."""
+        unsettled = {"iterations"} - self.settings.model_fields_set
+        return {
+            key: value for key, value in shown(self.tables(), registry=self.registry).items() if key not in unsettled
+        }
 
 
 def configure(

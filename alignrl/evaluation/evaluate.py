@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import PYTHON_OBJECT, normalise, shown
+from alignrl.config.defaults import USER
+from alignrl.config.raw import PYTHON_OBJECT, shown
 from alignrl.config.resolve import configure
+from alignrl.interfaces.options import EvaluationOnly
 from alignrl.report.comparison import EVALUATION, Figures, compare, evaluation_table
 from alignrl.report.groups import flattened
+from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.provenance import Inputs, model_provenance, reward_name
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
@@ -25,8 +28,8 @@ SHOWN_SAMPLES = 3
 def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = False, **overrides: Any) -> Figures:
     """Evaluate a run's `model/`, and return the figures that go into its `evaluation.json`.
 
-    Overrides are as for `train`: a `reward` judges both policies by another measure, and `task={"eval_data": ...}`
-    on other prompts. Pass again any object that `config.toml` could not hold.
+    Overrides are as for `train`: a `reward` judges both policies by another measure, and the task's options can give
+    other data to evaluate on. Pass again any object that `config.toml` could not hold.
     """
     run = Run(path, plugins=plugins, **overrides)
     provenance, summary = model_provenance(run), read_json(run.path / "summary.json")
@@ -35,7 +38,7 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
         trained = run.config.get(kind, {}).get("name", PYTHON_OBJECT)
         if trained not in (PYTHON_OBJECT, config.components()[kind].name):
             raise UserError(f"An evaluation cannot change {kind}.name: the model was saved by '{trained}'.")
-    display = Display(quiet=quiet)
+    display = Display(Vocabulary.of(config.components().values()), quiet=quiet)
     setup = Setup(config, display.say)
     display.console.quiet |= not setup.processes.is_main
 
@@ -46,9 +49,9 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
         setup.algorithm.adopt(run.model_folder)
         result = compare(measure(setup), before)
 
-    changed = inputs.changed_since(provenance["inputs"] or {})
-    if "eval_data" in normalise(overrides).get("task", {}):
-        changed = [name for name in changed if name != "task.eval_data"]
+    free = [f"task.{option}" for option in config.task.marked(EvaluationOnly)]
+    replaced = [name for name in free if config.sources.get(name) == USER]
+    changed = [name for name in inputs.changed_since(provenance["inputs"] or {}) if name not in replaced]
     result["inputs"] = inputs.digests
     if provenance["iterations"] is not None:
         result["iterations"] = provenance["iterations"]
@@ -59,7 +62,7 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
         result["training_reward"] = _rewards_only(compare(summary, summary.get("before")))
     result["notes"] = [*_provenance_notes(run, provenance, changed), *_disagreements(result)]
     if setup.processes.is_main:
-        for line in _lines(result):
+        for line in _lines(result, display.vocabulary):
             display.say(line)
         try:
             write_json(run.path / EVALUATION, result)
@@ -113,9 +116,10 @@ def _disagreements(result: Figures) -> Iterator[str]:
             yield f"The training reward rose, but {which} shows no clear gain."
 
 
-def _lines(result: Figures) -> Iterator[str]:
+def _lines(result: Figures, vocabulary: Vocabulary) -> Iterator[str]:
     heading = ["before", "after", "change"] if "before" in result else ["result"]
-    rows = [["", *heading], *([one_line(name), *map(str, cells)] for name, cells in evaluation_table(result).items())]
+    table = evaluation_table(result, vocabulary)
+    rows = [["", *heading], *([one_line(name), *map(str, cells)] for name, cells in table.items())]
     widths = [max(len(row[at]) for row in rows if at < len(row)) for at in range(len(rows[0]))]
     for row in rows:
         yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()

@@ -122,3 +122,8 @@ def alignrl_iteration_finished(run: Run, metrics: dict[str, Any], samples: list[
 @hookspec
 def alignrl_run_finished(run: Run) -> None:
     """A run has written its model and summary."""
+
+
+@hookspec
+def alignrl_run_closed(run: Run) -> None:
+    """A run that started is over, whether it finished, failed or was stopped. Close what was opened for it."""

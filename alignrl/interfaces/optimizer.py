@@ -66,7 +66,7 @@ class TorchOptimizer(Component):
 
         The schedule scales the rate that each optimizer is created with.
         """
-        arguments = self.algorithm_arguments(options) | self.arguments() | {"lr": learning_rate}
+        arguments: dict[str, Any] = self.algorithm_arguments(options) | self.arguments() | {"lr": learning_rate}
         return [self.torch_class()(parameters, **arguments)]
 
     def algorithm_arguments(self, options: OptimizerOptions) -> dict[str, Any]:

@@ -75,6 +75,11 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class EvaluationOnly:
+    """Marks a task's option that training does not learn from, so `alignrl eval` takes another value with no note."""
+
+
+@dataclass(frozen=True)
 class Shorthand:
     """Marks the option of a reward that gets a function, or a `file.py:name`, that is given in place of a reward."""
 

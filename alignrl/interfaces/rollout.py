@@ -75,7 +75,9 @@ class Rollout:
     def join(cls, rollouts: Sequence[Rollout], processes: Processes) -> Rollout:
         """All their rows, in order. Each one's groups get ids above those of the one before."""
         batches: list[Batch] = []
-        samples, starts, sampled_rows, free_id = {}, {}, [], 0
+        samples: dict[int, dict[str, Any]] = {}
+        starts: dict[int, int] = {}
+        sampled_rows, free_id = [], 0
         for rollout in rollouts:
             batch, first_row = rollout.batch, sum(map(len, batches))
             groups = [group for share in processes.gather(batch.group.tolist()) for group in share]

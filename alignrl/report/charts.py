@@ -13,9 +13,9 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from alignrl.report.comparison import in_order
 from alignrl.report.groups import Group
 from alignrl.report.logs import MAX_POINTS, Floats
+from alignrl.report.vocabulary import Vocabulary
 
 COLOURS = ("#2f7de1", "#e8712c", "#1fa37a", "#b565d6", "#d9a406", "#e0506e", "#2bb3c9", "#8a7b66")
 DASHES = ("-", "--", ":")
@@ -56,11 +56,11 @@ class Chart:
 class Curves:
     """The groups' metrics, averaged over the same windows of iterations."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Sequence[Group], vocabulary: Vocabulary) -> None:
         self.groups = groups
         self.histories = [record.history for group in groups for record in group.records]
         names = {name: None for history in self.histories for name in history.columns}
-        self.names = in_order(sorted(names, key=lambda name: name == "seconds"))
+        self.names = vocabulary.in_order(sorted(names, key=lambda name: name == "seconds"))
 
     def window(self, group: Group) -> int:
         return max(1, math.ceil(max(record.history.iterations for record in group.records) / MAX_POINTS))

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from alignrl.report.vocabulary import Vocabulary
+
 EVALUATION = "evaluation.json"
 CONFIDENCE = 0.95
-LEADING = ("reward", "win_rate", "accuracy", "optimality", "kl", "length", "entropy", "explained_variance")
 Figures = dict[str, Any]
 Interval = list[float] | None
 
@@ -126,12 +127,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def in_order(names: Sequence[str]) -> list[str]:
-    """The figures that people look for first, and then the rest as they came."""
-    return sorted(names, key=lambda name: (*LEADING, name.partition("/")[0]).index(name.partition("/")[0]))
-
-
-def table(result: Mapping[str, Any]) -> dict[str, list[Cell]]:
+def table(result: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, list[Cell]]:
     """A comparison's figures by name: before, after and change, or the result alone."""
 
     def cell(figures: Mapping[str, Any], name: str, sign: str = "") -> Cell:
@@ -139,7 +135,7 @@ def table(result: Mapping[str, Any]) -> dict[str, list[Cell]]:
         bounds = f"[{number(interval[0], sign)}, {number(interval[1], sign)}]" if interval else ""
         return Cell(number(figures.get(name), sign), bounds)
 
-    names = in_order([name for name, value in result.items() if is_number(value) and name != "iterations"])
+    names = vocabulary.in_order(name for name, value in result.items() if is_number(value) and name != "iterations")
     if "before" not in result:
         return {name: [cell(result, name)] for name in names}
     return {
@@ -147,7 +143,7 @@ def table(result: Mapping[str, Any]) -> dict[str, list[Cell]]:
     }
 
 
-def evaluation_table(result: Figures) -> dict[str, list[Cell]]:
+def evaluation_table(result: Figures, vocabulary: Vocabulary) -> dict[str, list[Cell]]:
     """`table`, with the figure that the run itself recorded under its own reward."""
-    trained = table(result.get("training_reward", {}))
-    return table(result) | ({"training reward": trained["reward"]} if "reward" in trained else {})
+    trained = table(result.get("training_reward", {}), vocabulary)
+    return table(result, vocabulary) | ({"training reward": trained["reward"]} if "reward" in trained else {})

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import jinja2
 from markupsafe import Markup
 
 from alignrl.config.registry import Registry
-from alignrl.report.comparison import Cell, evaluation_table, in_order, is_number, number
+from alignrl.report.comparison import Cell, evaluation_table, is_number, number
 from alignrl.report.groups import Group, Record, differing, grouped
 from alignrl.report.logs import first_and_last_samples
+from alignrl.report.vocabulary import Vocabulary, stored_classes
 from alignrl.run.run import Run
 from alignrl.system.errors import UserError, describe
 from alignrl.system.terminal import printable
@@ -70,15 +71,17 @@ def render(runs: Sequence[Run], registry: Registry) -> str:
 
     records = [Record(run) for run in runs]
     groups = grouped(records)
-    curves = Curves(groups)
+    vocabulary = Vocabulary.of(cls for run in runs for cls in stored_classes(run.config, registry))
+    curves = Curves(groups, vocabulary)
     differences = differing(groups)
     template = _environment().get_template("page.html")
     return template.render(
         records=records,
         groups=groups,
         colour=colour,
-        table=evaluation_table,
-        outcomes=_outcomes(groups),
+        table=partial(evaluation_table, vocabulary=vocabulary),
+        label=vocabulary.label,
+        outcomes=_outcomes(groups, vocabulary),
         charts=curves.charts(),
         constants=curves.constants(),
         window=max(map(curves.window, groups)),
@@ -92,7 +95,7 @@ def render(runs: Sequence[Run], registry: Registry) -> str:
     )
 
 
-def _outcomes(groups: Sequence[Group]) -> dict[str, list[Cell]]:
+def _outcomes(groups: Sequence[Group], vocabulary: Vocabulary) -> dict[str, list[Cell]]:
     """Each final figure for each group: the mean and standard deviation over its finished seeds."""
 
     def cell(group: Group, name: str) -> Cell:
@@ -103,7 +106,8 @@ def _outcomes(groups: Sequence[Group]) -> dict[str, list[Cell]]:
 
     results = [record.result or {} for group in groups for record in group.records]
     names = {name: None for result in results for name, value in result.items() if isinstance(value, float)}
-    return {name: [cell(group, name) for group in groups] for name in in_order([*names])[:MAX_COMPARED_FIGURES]}
+    leading = vocabulary.in_order(names)[:MAX_COMPARED_FIGURES]
+    return {name: [cell(group, name) for group in groups] for name in leading}
 
 
 def _samples(record: Record) -> dict[str, Any]:

@@ -1,21 +1,18 @@
 """What a run's components call their metrics. The core knows only those that every run can have."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from alignrl.config.raw import by_index
 from alignrl.config.registry import Registry
-from alignrl.system.errors import UserError
 
 COMMON_HEADLINE = ("reward", "kl", "length")
 COMMON_LABELS = {
-    "reward": "",
     "win_rate": "a tie counts as half",
     "kl": "nats from the starting policy",
     "diversity": "share of word pairs that are distinct",
 }
-PASS_AT = "pass@"
 
 
 @dataclass(frozen=True)
@@ -35,29 +32,21 @@ class Vocabulary:
         return cls(tuple(dict.fromkeys([*COMMON_HEADLINE, *headline])), COMMON_LABELS | labels)
 
     def label(self, name: str) -> str:
-        if name.startswith(PASS_AT):
-            return f"solved within {name.removeprefix(PASS_AT).partition('/')[0]} tries".replace(" 1 tries", " 1 try")
         return self.labels.get(name, "")
 
     def in_order(self, names: Iterable[str]) -> list[str]:
         """The reward, the components' headlines, the labelled metrics, and then the rest as they came."""
         own = [name for name in self.headline if name not in COMMON_HEADLINE]
-        leading = ["reward", "win_rate", PASS_AT, *own, *COMMON_HEADLINE, *self.labels]
+        leading = ["reward", "win_rate", *own, *COMMON_HEADLINE, *self.labels]
 
         def place(name: str) -> int:
-            stem = PASS_AT if name.startswith(PASS_AT) else name.partition("/")[0]
+            stem = name.partition("/")[0]
             return leading.index(stem) if stem in leading else len(leading)
 
         return sorted(names, key=place)
 
 
-def stored_classes(tables: Mapping[str, Any], registry: Registry) -> dict[str, Any]:
-    """The classes that a run's `config.toml` names, by key. One that is not installed is left out."""
-    classes = {}
-    for kind, given in tables.items():
-        for index, table in enumerate(given if isinstance(given, list) else [given]):
-            if isinstance(table, dict) and "name" in table:
-                # A kind that an absent plugin added has no hook.
-                with suppress(UserError, AttributeError):
-                    classes[f"{kind}.{index}" if index else kind] = registry.find(kind, str(table["name"]))
-    return classes
+def stored_classes(tables: Mapping[str, Any], registry: Registry) -> list[type]:
+    """The classes that a run's `config.toml` names. One that is not installed is left out."""
+    named = {(kind, table.get("name")) for kind in registry.kinds for table in by_index(tables.get(kind, [])).values()}
+    return [entry.item for kind in registry.kinds for entry in registry.entries(kind) if (kind, entry.name) in named]

@@ -1,9 +1,15 @@
 """What a run's figures came from, and noticing that it has changed."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from alignrl.config.registry import DISTRIBUTION
 from alignrl.interfaces.component import Component
 from alignrl.interfaces.reward import Reward
 from alignrl.interfaces.state import digest
@@ -62,6 +68,16 @@ class Inputs:
     def changed_since(self, recorded: Mapping[str, str]) -> list[str]:
         now = self.fixed | self.digests
         return [name for name, value in recorded.items() if now.get(name, value) != value]
+
+
+def library_versions() -> dict[str, str]:
+    """Of this package and of those that it requires."""
+    required = [re.split(r"[^\w.-]", line)[0] for line in requires(DISTRIBUTION) or () if "extra ==" not in line]
+    versions = {}
+    for name in (DISTRIBUTION, *required):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions | {"torch": str(torch.__version__)}  # with the build, as in 2.13.0+cpu
 
 
 def reward_name(reward: Reward) -> str:

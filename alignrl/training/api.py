@@ -7,6 +7,7 @@ from typing import Any
 
 from alignrl.config.raw import PYTHON_OBJECT, RawConfig, shown
 from alignrl.config.resolve import Config, configure
+from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.folder import claimed, fresh_path
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
@@ -64,7 +65,7 @@ def load(path: str | Path, /, *, plugins: Sequence[Any] = (), **objects: Any) ->
 
 
 def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resume: bool) -> Path:
-    display = Display(quiet=quiet)
+    display = Display(Vocabulary.of(config.components().values()), quiet=quiet)
     setup = Setup(config, display.say)
     processes = setup.processes
     display.console.quiet |= not processes.is_main
@@ -75,9 +76,7 @@ def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resu
                 stack.enter_context(claimed(folder, new=not resume))
         folder = processes.gather(folder)[0]
         assert folder is not None
-        # Unless the user set it, an algorithm may yet fit `iterations` to its data.
-        unsettled = {"iterations"} - config.settings.model_fields_set
-        display.show_config({key: value for key, value in shown(config.tables()).items() if key not in unsettled})
+        display.show_config(config.shown_tables())
         for kind in config.unused:
             display.say(f"The {kind} table is left out: nothing in this run uses it.")
         for problem in config.registry.problems:

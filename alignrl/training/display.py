@@ -10,24 +10,25 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from alignrl.config.settings import Settings
+from alignrl.report.vocabulary import Vocabulary
 from alignrl.system.terminal import console, one_line, printable
 
-HEADLINE = ("reward", "kl", "length", "loss", "accuracy", "optimality")
 MAX_PLAIN_LINES = 100
 SHOWN_SAMPLES = 4
 
 
-def figures(metrics: Mapping[str, Any]) -> str:
-    """The headline figures of some metrics; failing those, the first few numbers."""
+def _headline(metrics: Mapping[str, Any], vocabulary: Vocabulary) -> str:
+    """The headline metrics as text; failing those, the first few numbers."""
     numbers = [key for key, value in metrics.items() if isinstance(value, float) and key != "seconds"]
-    keys = [key for key in HEADLINE if metrics.get(key) is not None] or numbers[:3]
+    keys = [key for key in vocabulary.headline if metrics.get(key) is not None] or numbers[:3]
     keys += [key for key in numbers if key.startswith("reward/") and key not in keys]
     return "  ".join(f"{key} {metrics[key]:.4g}" for key in keys)
 
 
 class Display:
-    def __init__(self, *, quiet: bool) -> None:
-        self.console = console(quiet=quiet)
+    def __init__(self, vocabulary: Vocabulary, *, quiet: bool) -> None:
+        self.vocabulary, self.console = vocabulary, console(quiet=quiet)
 
     def say(self, text: str) -> None:
         self.console.print(printable(text))
@@ -36,7 +37,7 @@ class Display:
         def options(table: Mapping[str, Any]) -> str:
             return " ".join(f"{key}={one_line(str(value)):.120}" for key, value in table.items() if key != "name")
 
-        settings = {key: value for key, value in tables.items() if not isinstance(value, dict) and key != "reward"}
+        settings = {key: value for key, value in tables.items() if key in Settings.model_fields}
         self.say(f"{'run':<10} {options(settings)}")
         for kind in [key for key in tables if key not in settings]:
             for table in tables[kind] if isinstance(tables[kind], list) else [tables[kind]]:
@@ -60,7 +61,8 @@ class Display:
     def show_iteration(self, metrics: Mapping[str, Any]) -> None:
         iteration = metrics["iteration"]
         pace = (time.monotonic() - self._began) / (iteration - self._first)
-        status = f"{figures(metrics)}  {timedelta(seconds=round(pace * (self._total - iteration)))} left"
+        left = timedelta(seconds=round(pace * (self._total - iteration)))
+        status = f"{_headline(metrics, self.vocabulary)}  {left} left"
         if self._live:
             self._bar.update(self._task, completed=iteration, description=status)
         elif pace > 1 or iteration % math.ceil(self._total / MAX_PLAIN_LINES) == 0 or iteration == self._total:
@@ -69,7 +71,7 @@ class Display:
     def show_summary(self, summary: Mapping[str, Any], folder: Path) -> None:
         stages = {"before": summary["before"], "after": summary} if "before" in summary else {"result": summary}
         for stage, result in stages.items():
-            self.say(f"\n{stage}: {figures(result)}")
+            self.say(f"\n{stage}: {_headline(result, self.vocabulary)}")
             for sample in result.get("samples", [])[:SHOWN_SAMPLES]:
                 self.say(f"  {one_line(sample['prompt'])[-100:]} ▸{one_line(sample['completion']):.300}")
         if "evaluated_on" in summary:

@@ -4,20 +4,16 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from alignrl.config.raw import to_toml
-from alignrl.config.registry import DISTRIBUTION
 from alignrl.config.relocation import record_origin
 from alignrl.interfaces.state import State
 from alignrl.report import REPORT, save_report
 from alignrl.report.comparison import is_number
 from alignrl.run.folder import Logs
-from alignrl.run.provenance import Inputs
+from alignrl.run.provenance import Inputs, library_versions
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
 from alignrl.run.storage import Storage
@@ -28,7 +24,6 @@ from alignrl.system.stopping import StopRequests
 from alignrl.training.display import Display
 
 CHECKPOINT_SECONDS = 300
-LIBRARIES = (DISTRIBUTION, "transformers", "gymnasium", "numpy")
 
 
 class Trainer:
@@ -41,7 +36,7 @@ class Trainer:
         for reward in setup.rewards:
             vars(reward)["score"] = self.stop.droppable(reward.score)
         self.iteration = self.saved_iteration = 0
-        self.converged = self.is_mid_iteration = self.needs_report = False
+        self.converged = self.is_mid_iteration = self.needs_report = self.has_started = False
         self.before: dict[str, Any] | None = None
         self.notes: list[str] = []
 
@@ -49,6 +44,7 @@ class Trainer:
         try:
             self._begin(resume=resume)
             with self.stop.listening(), self._saving_on_failure():
+                self.has_started = True
                 self._emit("alignrl_run_started")
                 self._iterate()
                 self._save_result()
@@ -67,6 +63,8 @@ class Trainer:
         finally:
             if self.needs_report and self.iteration:
                 self._report()
+            if self.has_started and self.processes.is_main:  # the other processes may be gone, so none is waited for
+                self.setup.hooks.alignrl_run_closed(run=self.run)
 
     def _begin(self, *, resume: bool) -> None:
         state = self.storage.saved_state(self.inputs) if resume else None
@@ -205,7 +203,7 @@ class Trainer:
             summary["before"] = self.before
         if self.notes:
             summary["notes"] = self.notes
-        summary["versions"] = {library: version(library) for library in LIBRARIES} | {"torch": str(torch.__version__)}
+        summary["versions"] = library_versions()
         self._on_main(lambda: write_json(self.folder / "summary.json", summary))
 
     def _report(self) -> None:

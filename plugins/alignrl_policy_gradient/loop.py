@@ -24,6 +24,7 @@ class PolicyGradient(LoopOptions, Algorithm):
     needs = {Need.ROLLOUTS}
     parallel = True
     evaluates_start = True
+    metric_labels = {"entropy": "nats a step", "explained_variance": "of the value's targets"}
     adjustable = {
         *("learning_rate", "schedule", "decay_iterations", "warmup"),
         *("kl_coef", "kl_relative", "kl_target", "kl_adapt_rate", "stop_kl"),

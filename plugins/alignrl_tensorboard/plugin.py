@@ -4,31 +4,36 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import alignrl
 
 if TYPE_CHECKING:
-    from alignrl_tensorboard.events import EventFile
+    from alignrl_tensorboard.logger import Logger
 
-_files: WeakKeyDictionary[alignrl.Run, EventFile] = WeakKeyDictionary()
+_loggers: dict[alignrl.Run, Logger] = {}
 
 
 @alignrl.hookimpl
 def alignrl_run_started(run: alignrl.Run) -> None:
     if find_spec("tensorboard"):
-        from alignrl_tensorboard.events import EventFile
+        from alignrl_tensorboard.logger import Logger
 
-        _files[run] = EventFile(run.path / "tensorboard", done=(run.path / "metrics.jsonl").read_bytes().count(b"\n"))
+        _loggers[run] = Logger(run.path / "tensorboard", done=(run.path / "metrics.jsonl").read_bytes().count(b"\n"))
 
 
 @alignrl.hookimpl
 def alignrl_iteration_finished(run: alignrl.Run, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-    if run in _files:
-        _files[run].add_iteration(metrics, samples)
+    if run in _loggers:
+        _loggers[run].add_iteration(metrics, samples)
 
 
 @alignrl.hookimpl
 def alignrl_run_finished(run: alignrl.Run) -> None:
-    if run in _files:
-        _files.pop(run).add_summary(run.summary)
+    if run in _loggers:
+        _loggers[run].add_summary(run.summary)
+
+
+@alignrl.hookimpl
+def alignrl_run_closed(run: alignrl.Run) -> None:
+    if run in _loggers:
+        _loggers.pop(run).close()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from alignrl import Added, Location, Options, Probability
+from alignrl import Added, EvaluationOnly, Location, Options, Probability, Rows
 from alignrl_text.prompts import LongPrompts
 
 IsoDate = Annotated[str, BeforeValidator(lambda given: date.fromisoformat(str(given)).isoformat())]
@@ -51,9 +51,9 @@ class ModelOptions(Options):
 
 
 class TextOptions(ModelOptions):
-    data: Location
+    data: Annotated[Location, Rows()]
     """The rows to train on: a file, a hub dataset id, or from Python a sequence of strings or dicts."""
-    eval_data: Location = None
+    eval_data: Annotated[Location, Rows(), EvaluationOnly()] = None
     """The rows to evaluate on. When unset, some of `data` is held out."""
     columns: dict[str, str] = {}
     """Which column plays which part, as in `{prompt = "question"}`."""

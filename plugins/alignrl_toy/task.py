@@ -1,6 +1,6 @@
 """The toy task. It inherits the real sampler and scorer, and adds an exact evaluation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -19,6 +19,8 @@ class ToyTask(TextTask):
 
     name = "toy"
     threads = 1
+    headline_metrics: ClassVar[Sequence[str]] = ("optimality",)
+    metric_labels = {"optimality": "share of the gap to the optimum that is closed"}
 
     # Options of the text task that are fixed here. A `ClassVar` is not an option.
     model: ClassVar[Any] = None  # type: ignore[misc]

@@ -3,9 +3,9 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from alignrl import Component, Location, Reward, UserError, load_object
+from alignrl import Component, Location, Reward, Shorthand, UserError, load_object
 
 
 class PythonReward(Reward):
@@ -13,7 +13,7 @@ class PythonReward(Reward):
 
     name = "python"
 
-    function: Location
+    function: Annotated[Location, Shorthand()]
     """The function, as `file.py:name` or `package.module:name`."""
 
     def verify(self, chosen: Mapping[str, Component]) -> None:

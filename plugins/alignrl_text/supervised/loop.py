@@ -39,6 +39,7 @@ class Supervised(OptimizerOptions, Algorithm):
 
     needs = {Need.TEXT}
     parallel = True
+    headline_metrics = ("loss", "accuracy")
     evaluates_start = True
     parts: ClassVar[tuple[str, ...]]
     """The columns that hold a row's sides."""

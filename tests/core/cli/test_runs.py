@@ -12,6 +12,7 @@ import torch
 
 import alignrl
 from alignrl import UserError
+from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.folder import claimed
 from alignrl.training.display import Display
 from tests import bandit
@@ -138,7 +139,7 @@ def test_help_answers_without_torch():
 def test_a_terminal_gets_one_live_bar(capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    display = Display(quiet=False)
+    display = Display(Vocabulary(), quiet=False)
     with display.progress(0, 2):
         display.show_iteration({"iteration": 1, "reward": 0.5, "kl": 2.0})
     output = capsys.readouterr().out
@@ -147,7 +148,7 @@ def test_a_terminal_gets_one_live_bar(capsys, monkeypatch):
 
 def test_a_models_text_cannot_drive_the_terminal(capsys, tmp_path):
     sample = {"prompt": "[bold]:smile:", "completion": "\x1b[2J\r\u202e\n"}
-    Display(quiet=False).show_summary({"samples": [sample]}, tmp_path)
+    Display(Vocabulary(), quiet=False).show_summary({"samples": [sample]}, tmp_path)
     assert "[bold]:smile: ▸\\x1b[2J\\r\\u202e\\n" in capsys.readouterr().out
 
 
