@@ -46,7 +46,7 @@ def peer_python(packages):
 @cache
 def native_precision():
     """The override that `precision=auto` stands for. Another process finds it: a child inherits our peak memory."""
-    code = "from alignrl.hardware import pick_device, pick_dtype; print(pick_dtype('auto', pick_device('auto')))"
+    code = "from alignrl.system.hardware import pick_device, pick_dtype; print(pick_dtype('auto', pick_device('auto')))"
     dtype = subprocess.check_output([sys.executable, "-c", code], text=True)
     return "precision=bf16" if "bfloat16" in dtype else "precision=fp32"
 

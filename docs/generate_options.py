@@ -5,22 +5,30 @@ from pathlib import Path
 
 from alignrl import Registry, Settings
 from alignrl.cli.listing import describe, describe_options
+from alignrl.cli.recipe_values import RecipeValues
 from alignrl.config.registry import DISTRIBUTION
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """# Options
 
-`make docs` writes this page from the code; `alignrl list NAME` shows the same for any installed component. A recipe,
-the task or another component may replace a default below, and a run prints what it resolved.
+`make docs` writes this page from the code; `alignrl list NAME` shows the same for any installed component or recipe.
+The task, the algorithm or another component may replace an option's own default, in
+[one order](plugins.md#the-order-of-defaults). So look under [Recipes](#recipes) for the values that each recipe really
+gets. A run also prints what it resolved.
 """
+
+
+def code(value, name=None):
+    text = "none" if value == "none" else json.dumps(value)
+    return f"`{name}={text}`" if name else f"`{text}`"
 
 
 def table(options):
     def cells(option):
-        default = "required" if option["required"] else f"`{json.dumps(option['default'])}`".replace('"none"', "none")
+        default = "required" if option["required"] else code(option["default"])
         return [f"`{option['name']}`", default, option["type"], option["about"].replace("|", "\\|")]
 
-    rows = [["option", "default", "type", "meaning"], ["---"] * 4, *map(cells, options)]
+    rows = [["option", "own default", "type", "meaning"], ["---"] * 4, *map(cells, options)]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -42,20 +50,33 @@ def section(item, earlier):
     return parts + ([table(own)] if own else [])
 
 
+def recipe_section(recipe):
+    """Each value that is not its option's own default, by what set it."""
+    by_source = {"required": [], "recipe": []}
+    for one in recipe["values"]:
+        if one["source"] != "default":
+            text = f"`{one['name']}`" if one["value"] is None else code(one["value"], one["name"])
+            by_source.setdefault(one["source"], []).append(text)
+    rows = "".join(f"| {source} | {', '.join(texts)} |\n" for source, texts in by_source.items() if texts)
+    return [f"### Recipe `{recipe['name']}`\n", f"{recipe['about']}\n", f"| source | values |\n| --- | --- |\n{rows}"]
+
+
 def render():
     registry = Registry(only_distribution=DISTRIBUTION)
+    values = RecipeValues(registry)
+    assert not values.problems, values.problems
     parts = [INTRODUCTION, "## Settings\n", table(describe_options(Settings))]
     for kind in registry.kinds:
         # The best known of a family goes first, to be the one that the rest refer to.
-        items = sorted(
-            map(describe, registry.entries(kind)), key=lambda item: item["name"] not in ("ppo", "text", "sft")
-        )
+        items = [describe(one, values) | {"options": describe_options(one.item)} for one in registry.entries(kind)]
+        items.sort(key=lambda item: item["name"] not in ("ppo", "text", "sft"))
         parts.append(f"## [{kind}]\n")
         for index, item in enumerate(items):
             parts += section(item, items[:index])
-    recipes = [describe(entry) for entry in registry.entries("recipe")]
-    rows = "".join(f"| `{recipe['name']}` | {recipe['about']} |\n" for recipe in recipes)
-    return "\n".join([*parts, "## Recipes\n", f"| recipe | what it does |\n| --- | --- |\n{rows}"])
+    parts += ["## Recipes\n", "An option that a recipe's table leaves out has its own default.\n"]
+    for entry in registry.entries("recipe"):
+        parts += recipe_section(describe(entry, values))
+    return "\n".join(parts)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ import json
 import textwrap
 import types
 import typing
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from alignrl.cli.recipe_values import RecipeValues
 from alignrl.config.raw import writable
 from alignrl.config.registry import FILES_AND_FUNCTIONS, Entry, Registry
 from alignrl.interfaces.component import plural_of
@@ -45,16 +47,23 @@ def describe_options(cls: type[Options]) -> list[dict[str, Any]]:
     ]
 
 
-def describe(entry: Entry) -> dict[str, Any]:
+def describe(entry: Entry, recipes: RecipeValues) -> dict[str, Any]:
     if entry.kind == "recipe":
         first = entry.item.read_text(encoding="utf-8").partition("\n")[0]
         about = first.lstrip("# ") if first.startswith("#") else ""
     else:
         about = inspect.cleandoc(entry.item.__doc__ or "")
     described = {"kind": entry.kind, "name": entry.name, "package": entry.plugin, "about": about}
-    if entry.kind not in FILES_AND_FUNCTIONS:
-        return described | {"needs": sorted(entry.item.needs), "options": describe_options(entry.item)}
-    return described | ({"path": str(entry.item)} if entry.kind == "recipe" else {})
+    if entry.kind == "recipe":
+        values = {"values": recipes.values.get(entry, []), "problem": recipes.problems.get(entry)}
+        return described | {"path": str(entry.item)} | values
+    if entry.kind in FILES_AND_FUNCTIONS:
+        return described
+    options = describe_options(entry.item)
+    for option in options:
+        replaced = recipes.replaced_defaults(entry.item, option["name"])
+        option["replaced"] = [one for one in replaced if one["value"] != option["default"]]
+    return described | {"needs": sorted(entry.item.needs), "options": options}
 
 
 def listed(registry: Registry) -> dict[str, str]:
@@ -71,21 +80,34 @@ def select(registry: Registry, wanted: str | None) -> list[dict[str, Any]]:
     if wanted is not None and not found and wanted not in (*plurals, *plurals.values()):
         hint = suggest(wanted, {*plurals, *(entry.name for entry in entries)})
         raise UserError("\n".join([f"Nothing is called '{wanted}'. {hint}", *registry.problems]))
-    return [describe(entry) | {"plural": plurals[entry.kind]} for entry in found]
+    recipes = RecipeValues(registry)
+    return [describe(entry, recipes) | {"plural": plurals[entry.kind]} for entry in found]
+
+
+def _details(item: dict[str, Any]) -> Iterator[str]:
+    yield f"{item['kind']} {item['name']}, from {item['package']}"
+    yield from (f"  {line}".rstrip() for line in item["about"].splitlines())
+    if "path" in item:
+        yield f"  File: {item['path']}"
+    if item.get("problem"):
+        yield f"  It cannot run as it is. {item['problem']}"
+    if item.get("needs"):
+        yield f"  Needs: {'; '.join(item['needs'])}"
+    for one in item.get("values", []):
+        value = "" if one["value"] is None else f" = {json.dumps(one['value'])}"
+        yield f"    {one['name']}{value}  [{one['source']}]"
+    for option in item.get("options", []):
+        value = " (required)" if option["required"] else f" = {json.dumps(option['default'])}"
+        yield f"    {option['name']}{value}  [{option['type']}]  {option['about']}"
+        for one in option["replaced"]:
+            yield f"      {json.dumps(one['value'])} from {one['source']}, in {', '.join(one['recipes'])}"
 
 
 def as_text(items: list[dict[str, Any]], *, detailed: bool) -> str:
     lines: list[str] = []
     for index, item in enumerate(items):
         if detailed:
-            lines += [f"{item['kind']} {item['name']}, from {item['package']}"]
-            lines += [f"  {line}".rstrip() for line in item["about"].splitlines()]
-            lines += [f"  File: {item['path']}"] if "path" in item else []
-            lines += [f"  Needs: {'; '.join(item['needs'])}"] if item.get("needs") else []
-            for option in item.get("options", []):
-                value = " (required)" if option["required"] else f" = {json.dumps(option['default'])}"
-                lines += [f"    {option['name']}{value}  [{option['type']}]  {option['about']}"]
-            lines += [""]
+            lines += [*_details(item), ""]
             continue
         if index == 0 or items[index - 1]["kind"] != item["kind"]:
             lines += [item["plural"]]
@@ -94,5 +116,11 @@ def as_text(items: list[dict[str, Any]], *, detailed: bool) -> str:
         if names := " ".join(option["name"] for option in item.get("options", [])):
             lines += textwrap.wrap(f"options: {names}", 120, initial_indent=" " * 25, subsequent_indent=" " * 34)
     return "\n".join(
-        lines if detailed else [*lines, "", "For what the options mean: alignrl list KIND, or alignrl list NAME"]
+        lines
+        if detailed
+        else [
+            *lines,
+            "",
+            "For what the options mean, and the values that a recipe gets: alignrl list KIND, or alignrl list NAME",
+        ]
     ).rstrip()

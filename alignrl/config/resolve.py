@@ -80,9 +80,8 @@ class Config:
     def shown_tables(self) -> RawConfig:
         """`tables` for a screen. Unless something set `iterations`, an algorithm may yet fit it to its data."""
         unsettled = {"iterations"} - self.settings.model_fields_set
-        return {
-            key: value for key, value in shown(self.tables(), registry=self.registry).items() if key not in unsettled
-        }
+        tables = shown(self.tables(), registry=self.registry)
+        return {key: value for key, value in tables.items() if key not in unsettled}
 
 
 def configure(

@@ -14,7 +14,6 @@ from .loading import spaces_of as spaces_of
 from .loading import time_limit as time_limit
 from .mlp import MLP as MLP
 from .mlp import MLPValue as MLPValue
-from .mlp import with_backward as with_backward
 from .policy import Policy as Policy
 from .policy import weights_like as weights_like
 from .sanity import short_cartpole_run as short_cartpole_run

@@ -33,3 +33,10 @@ def alignrl_objectives() -> list[type[alignrl.Objective]]:
     from alignrl_policy_gradient.objectives.trpo import TrustRegion
 
     return [PPOClip, TrustRegion, Reinforce, GSPO, CISPO]
+
+
+@alignrl.hookimpl
+def alignrl_option_hints(name: str) -> list[str]:
+    from alignrl_policy_gradient.other_names import hints
+
+    return hints(name)

@@ -6,8 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import alignrl
-from alignrl import UserError
-from alignrl.interfaces.optimizer import TorchOptimizer
+from alignrl import TorchOptimizer, UserError
 from alignrl.run.checkpoints import Checkpoints
 from tests.bandit import Bandit, Constant
 from tests.runs import assert_same_run

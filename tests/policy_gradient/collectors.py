@@ -3,8 +3,7 @@
 import torch
 
 import alignrl
-from alignrl import Need, Rollout
-from alignrl.interfaces.batch_field import BatchField
+from alignrl import BatchField, Need, Rollout
 from alignrl_policy_gradient import GRPO, PPO, episode_returns, group_centred, group_sums
 
 BASELINE = BatchField("baseline", per="row")

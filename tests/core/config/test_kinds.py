@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar
 import pytest
 
 import alignrl
+from alignrl import hookspec
 from alignrl.config.raw import parse_overrides, to_toml
-from alignrl.interfaces.hooks import hookspec
 from alignrl_policy_gradient import PPO
 from tests.bandit import Bandit, Constant
 

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alignrl import Batch, Processes, Rollout, UserError
-from alignrl.interfaces.batch_field import BatchField
+from alignrl import Batch, BatchField, Processes, Rollout, UserError
 
 ONE = Processes()
 DECLARED = (
