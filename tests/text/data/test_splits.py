@@ -95,7 +95,7 @@ def test_a_run_with_no_list_of_its_prompts_cannot_be_evaluated_on_a_larger_share
     run = train(tmp_path / "run", "sft", ROWS, tiny.save(tmp_path / "start", tiny.model()), iterations=1)
     (run.model_folder / TRAINED_FILE).unlink()
     assert alignrl.evaluate(run.path, task={"data": ROWS}, quiet=True)["rows"]["evaluated"] == len(HELD_OUT)
-    with pytest.raises(UserError, match="could hold out rows that .* was trained on"):
+    with pytest.raises(UserError, match=r"could hold out rows that .* was trained on"):
         alignrl.evaluate(run.path, task={"data": ROWS, "eval_share": 0.5}, quiet=True)
 
 
