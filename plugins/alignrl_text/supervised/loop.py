@@ -42,7 +42,6 @@ class Supervised(OptimizerOptions, Algorithm):
 
     needs = {CORPUS}
     parallel = True
-    headline_metrics = ("loss", "accuracy")
     evaluates_start = True
     headline_metrics: ClassVar[Sequence[str]] = ("loss",)
     columns: ClassVar[tuple[str, ...]]

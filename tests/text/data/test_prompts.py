@@ -110,9 +110,8 @@ def test_the_digest_of_rows_is_the_one_that_saved_runs_have(count):
 
 def test_an_epoch_visits_each_prompt_once():
     with tiny.started() as run:
-        seen = [
-            line["prompt"] for iteration in range(1, 5) for line in run.task.collect(iteration, 3, 1).samples.values()
-        ]
+        rollouts = [run.task.collect(iteration, 3, 1) for iteration in range(1, 5)]
+    seen = [line["prompt"] for rollout in rollouts for line in rollout.samples.values()]
     assert [sorted(seen[start : start + 4]) for start in (0, 4, 8)] == [sorted(tiny.PROMPTS)] * 3
 
 
