@@ -1,5 +1,6 @@
 """No row that a model was trained on is ever called held out."""
 
+import json
 import random
 
 import pytest
@@ -103,3 +104,14 @@ def test_evaluation_data_that_repeats_training_prompts_is_counted():
     said = []
     with started("sft", ROWS[:9], task={"eval_data": ROWS[6:12]}, say=said.append):
         assert "3 of the rows in task.eval_data have a prompt that is also trained on." in said
+
+
+def test_a_run_with_no_list_of_its_prompts_is_evaluated_on_other_rows_only_as_eval_data(tmp_path):
+    for name, rows in [("own", ROWS), ("other", ROWS[::2])]:
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    start, other = tiny.save(tmp_path / "start", tiny.model()), str(tmp_path / "other.json")
+    run = train(tmp_path / "run", "sft", str(tmp_path / "own.json"), start, iterations=1)
+    (run.model_folder / TRAINED_FILE).unlink()
+    assert alignrl.evaluate(run.path, task={"eval_data": other}, quiet=True)["rows"]["evaluated"] == len(ROWS) // 2
+    with pytest.raises(UserError, match=r"give other rows as task\.eval_data"):
+        alignrl.evaluate(run.path, task={"data": other}, quiet=True)
