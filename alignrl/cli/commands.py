@@ -87,7 +87,7 @@ def list_(
     items = listing.select(registry, what)
     print(json.dumps(items, indent=2) if as_json else printable(listing.as_text(items, detailed=what is not None)))
     clashes = [clash for kind in listing.listed(registry) for clash in registry.clashes(kind)]
-    for problem in [*registry.problems, *clashes]:
+    for problem in dict.fromkeys([*registry.problems, *clashes]):
         console(stderr=True).print(printable(problem))
 
 

@@ -17,6 +17,7 @@ from alignrl.interfaces.component import plural_of
 from alignrl.interfaces.options import Options
 from alignrl.system.errors import UserError, suggest
 
+_MORE = "For what the options mean, and the values that a recipe gets: alignrl list KIND, or alignrl list NAME"
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
@@ -115,12 +116,4 @@ def as_text(items: list[dict[str, Any]], *, detailed: bool) -> str:
         lines += [f"  {item['name']:<22} {summary}  [{item['package']}]"]
         if names := " ".join(option["name"] for option in item.get("options", [])):
             lines += textwrap.wrap(f"options: {names}", 120, initial_indent=" " * 25, subsequent_indent=" " * 34)
-    return "\n".join(
-        lines
-        if detailed
-        else [
-            *lines,
-            "",
-            "For what the options mean, and the values that a recipe gets: alignrl list KIND, or alignrl list NAME",
-        ]
-    ).rstrip()
+    return "\n".join(lines if detailed else [*lines, "", _MORE]).rstrip()

@@ -11,6 +11,7 @@ from alignrl import ReportSection, Run
 from alignrl.report.charts import Curves
 from alignrl.report.groups import Record, grouped
 from alignrl.report.logs import MAX_POINTS
+from alignrl.report.vocabulary import Vocabulary
 from tests.bandit import Bandit, Constant
 
 MARKUP = '</td></style><script>alert(1)</script><img src="x" onerror="y">{{ 7*7 }} $\\frac{ &amp;'
@@ -96,7 +97,7 @@ def test_runs_that_differ_only_in_seed_are_one_mean_and_spread(tmp_path, cli, mo
     ]
     groups = groups_of(*folders)
     assert [group.label for group in groups] == ["algorithm.clip=0.1", "algorithm.clip=0.3"]
-    seeds, single = (Curves(groups).of(group, "reward", "iteration") for group in groups)
+    seeds, single = (Curves(groups, Vocabulary()).of(group, "reward", "iteration") for group in groups)
     assert seeds.y.tolist() == [1, 3, 4] and seeds.spread == pytest.approx([2**0.5, 8**0.5, 0])
     assert (single.x.tolist(), single.y.tolist(), single.spread) == ([1, 3], [7, 9], None)
 
@@ -116,7 +117,7 @@ def test_labels_stay_short_and_always_tell_the_runs_apart(tmp_path):
 def test_a_long_run_gives_a_small_page_with_the_same_curve(tmp_path):
     folder = written(tmp_path / "long", range(1, 100_001))
     [group] = groups_of(folder)
-    curve = Curves([group]).of(group, "reward", "iteration")
+    curve = Curves([group], Vocabulary()).of(group, "reward", "iteration")
     assert len(curve.x) == MAX_POINTS and np.allclose(curve.x, curve.y) and curve.x[-1] > 99_750
     path = alignrl.write_report(folder)
     assert path.stat().st_size < 50_000 and "100,000 iterations in 1 day, 3:46:40" in Page(path).text
@@ -153,3 +154,16 @@ def test_a_grid_gets_its_value_and_policy_maps(tmp_path):
     values = [float(piece.partition(": ")[2]) for piece in pieces if piece.startswith("state ") and piece[-1].isdigit()]
     assert len(values) == 25 and values[:5] == pytest.approx([21.98, 24.42, 21.98, 19.42, 17.48], abs=0.005)
     assert {"state 0: →", "state 2: ←"} <= set(pieces)
+
+
+def test_a_components_own_metric_leads_the_screen_and_the_report_with_its_label(tmp_path, capsys):
+    (file := tmp_path / "graded.py").write_text(
+        "from tests.bandit import Bandit\n"
+        "class Graded(Bandit):\n"
+        "    name, headline_metrics, metric_labels = 'graded', ('grade',), {'grade': 'out of ten'}\n"
+        "    def evaluate(self): return {'other': 1.5, 'grade': 7.5} | super().evaluate()"
+    )
+    alignrl.train(task="graded", iterations=1, plugins=[file], out=tmp_path / "run")
+    screen, page = capsys.readouterr().out, alignrl.write_report(tmp_path / "run").read_text("utf-8")
+    assert "grade 7.5" in screen and "other 1.5" not in screen
+    assert page.index('title="out of ten">grade<') < page.index(">other<")

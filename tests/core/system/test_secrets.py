@@ -1,4 +1,5 @@
 import json
+from typing import Annotated
 
 import gymnasium as gym
 import pytest
@@ -64,7 +65,7 @@ def test_a_report_hides_a_secret_that_an_older_run_saved(tmp_path):
 
 
 class WithRows(bandit.Bandit):
-    data: alignrl.Location
+    data: Annotated[alignrl.Location, alignrl.Rows()]
 
 
 @pytest.mark.parametrize(
