@@ -28,7 +28,7 @@ class Comparison:
         passed = np.shape(expected) == np.shape(obtained) and np.all(
             np.abs(np.subtract(obtained, expected)) <= np.asarray(tolerance)
         )
-        return cls(title, f"{_shown(expected)} ± {np.max(tolerance):.2g}", _shown(obtained), bool(passed))
+        return cls(title, f"{_shown(expected)} ± {np.asarray(tolerance).max():.2g}", _shown(obtained), bool(passed))
 
     @classmethod
     def within(cls, title: str, low: float, high: float, obtained: float) -> "Comparison":

@@ -48,7 +48,7 @@ class Categorical(Distribution):
         return outputs.log_softmax(-1)
 
     def mode(self, outputs: Array) -> Array:
-        return outputs.argmax(-1)  # type: ignore[no-any-return]
+        return outputs.argmax(-1)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return rng.gumbel(size=(*shape, self.size))

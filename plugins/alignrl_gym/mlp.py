@@ -133,7 +133,7 @@ class MLP(nn.Module):
         rows = inputs if inputs.dim() == 2 else inputs.reshape(-1, self.sizes[0])
         outputs: Tensor
         if torch.is_grad_enabled():
-            outputs = _Perceptron.apply(self.activation, rows, *parameters)[-1]  # type: ignore[no-untyped-call]
+            outputs = _Perceptron.apply(self.activation, rows, *parameters)[-1]
         elif rows.shape[0] <= FEW_ROWS and _is_plain(rows) and not rows.requires_grad:
             outputs = torch.from_numpy(_layers(rows.numpy(), self._arrays(parameters), self.activation)[-1])
         else:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import xxhash
@@ -14,7 +14,6 @@ from alignrl_text.chat import HOW_TO_FIT, Renderer, shortened, token_counts
 from alignrl_text.data import Prompt, Row, selected
 from alignrl_text.data.packed import LazySequence
 
-T = TypeVar("T")
 LongPrompts = Literal["error", "drop", "truncate"]
 
 
@@ -40,7 +39,7 @@ def rows_digest(rows: Sequence[Row]) -> str:
     return hasher.hexdigest()
 
 
-def shuffled_stream(rows: Sequence[T], run: Setup) -> Callable[[int, int], list[T]]:
+def shuffled_stream[T](rows: Sequence[T], run: Setup) -> Callable[[int, int], list[T]]:
     """A function from an iteration and a count to that iteration's rows. Each epoch has its own order.
 
     The position follows from the iteration, so there is nothing to save for a resume.

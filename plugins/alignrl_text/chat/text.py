@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from alignrl_text.data import Prompt
 from alignrl_text.data.conversations import REASONING_FIELDS
 
-T = TypeVar("T")
 Message = dict[str, Any]
 
 BATCH_SIZE = 1024
@@ -32,7 +31,7 @@ def _words(turn: Message) -> str:
     return "\n".join(filter(None, [reasoning_of(turn), content, *calls]))
 
 
-def batches(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+def batches[T](items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
     """The items in order, as many at a time as a tokenizer should get."""
     batch: list[T] = []
     size = 0

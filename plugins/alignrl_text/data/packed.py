@@ -5,15 +5,13 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import eq
-from typing import Any, TypeVar
+from typing import Any
 
 from alignrl_text.data.records import Conversation, Row
 
-T = TypeVar("T")
-
 
 @dataclass(eq=False, repr=False)
-class LazySequence(Sequence[T]):
+class LazySequence[T](Sequence[T]):
     """Each access makes its item anew, so editing an item changes nothing. A slice is a list."""
 
     make: Callable[[Any], T]
@@ -48,12 +46,12 @@ def packed(rows: Iterable[Row]) -> Sequence[Row]:
     return LazySequence(unpack, range(len(bounds) - 1))
 
 
-def mapped(function: Callable[[Any], T], items: Sequence[Any]) -> Sequence[T]:
+def mapped[T](function: Callable[[Any], T], items: Sequence[Any]) -> Sequence[T]:
     """The function's value for each item. Packed rows stay packed."""
     return LazySequence(function, items) if isinstance(items, LazySequence) else list(map(function, items))
 
 
-def selected(items: Sequence[T], indices: Any) -> Sequence[T]:
+def selected[T](items: Sequence[T], indices: Any) -> Sequence[T]:
     """The items at a list or an array of indices. Packed rows stay packed."""
     if isinstance(items, LazySequence):
         return LazySequence(items.__getitem__, indices)
