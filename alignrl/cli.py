@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import json
+import multiprocessing
 import os
 import sys
 import traceback
@@ -211,6 +212,13 @@ def _explaining_interrupts(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _fork_by_default() -> None:
+    """A fork server's workers cannot import the user's file, and die of the Ctrl-C that asks the run to save."""
+    if sys.platform == "linux":
+        # Not `set_start_method`, since the user's own call of it would then fail.
+        multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
+
+
 def _take_over_process(command: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -218,6 +226,7 @@ def _take_over_process(command: str) -> None:
         atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
     if command in COMMANDS:
         tune_process()
+        _fork_by_default()
     if command in ("train", "resume"):  # the user's own code prints too
         sys.stdout, sys.stderr = (stream and LastingStream(stream) for stream in (sys.stdout, sys.stderr))
     sys.excepthook = lambda *error: sys.stderr.write(hide_secrets("".join(traceback.format_exception(*error))))

@@ -209,6 +209,33 @@ class Talkative(Bandit):
 """
 
 
+WITH_WORKERS = """
+import multiprocessing, os, signal
+import gymnasium as gym
+
+class Interrupted(gym.Wrapper):
+    def step(self, action):
+        self.steps = getattr(self, "steps", 0) + 1
+        if self.steps == 600:  # past the first evaluation, and within the first iteration
+            os.killpg(0, signal.SIGINT)
+        return super().step(action)
+
+def make():
+    return gym.vector.AsyncVectorEnv([lambda: Interrupted(gym.make("CartPole-v1"))])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are spawned elsewhere")
+@pytest.mark.parametrize("choice", ["", "multiprocessing.set_start_method('fork')"], ids=["default", "chosen"])
+def test_the_command_line_saves_after_a_ctrl_c_that_reaches_the_workers_of_a_users_file(tmp_path, choice):
+    (tmp_path / "env.py").write_text(WITH_WORKERS + choice)
+    command = [sys.executable, "-m", "alignrl", "train", "cartpole-ppo", "--out", "run"]
+    command += ["task.env=env.py:make", "task.eval_episodes=1"]
+    run = subprocess.run(command, cwd=tmp_path, start_new_session=True, capture_output=True, text=True)
+    assert saved(tmp_path / "run") == [1], run.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"], ids=["a pipe", "a terminal"])
 def test_a_run_is_saved_though_its_output_has_no_reader(tmp_path, pytestconfig, name):
