@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from torch import Tensor
@@ -37,7 +38,7 @@ class PythonReward(Reward):
     def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Sequence[float | None]:
         """Arguments go by name, and a function gets only those it takes."""
         offered = {**columns, "prompts": prompts, "completions": completions}
-        parameters = inspect.signature(self.call).parameters
+        parameters = _parameters_of(self.call)
         named = [name for name, one in parameters.items() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
         spellings = {re.sub(r"\W+", "_", name): name for name in offered}  # a parameter cannot hold a space
         offered |= {name: offered[spellings[name]] for name in named if name in spellings and name not in offered}
@@ -54,6 +55,15 @@ class PythonReward(Reward):
             offered = {name: column for name, column in offered.items() if name in named}
         scores: Sequence[float | None] = self.call(*leading, **offered)
         return scores
+
+
+def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # An annotation may name what is imported only for a type checker.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    return inspect.signature(function).parameters
 
 
 def _order_is_clear(parameters: list[inspect.Parameter]) -> bool:

@@ -42,6 +42,12 @@ def test_a_reward_model_scores_each_text_as_it_would_alone(side, template, archi
         assert sample["reward"] == pytest.approx(float(expected), abs=1e-5)
 
 
+def test_a_function_may_be_annotated_with_names_that_only_a_type_checker_sees(tmp_path):
+    (tmp_path / "typed.py").write_text("def f(completions: Sequence[str]): return [len(c) for c in completions]")
+    samples = scores_of(f"{tmp_path}/typed.py:f")
+    assert [sample["reward"] for sample in samples] == [len(sample["completion"]) for sample in samples]
+
+
 def test_a_label_is_chosen_by_name():
     forward, backward = (
         np.array([sample["reward"] for sample in scores_of(judged(tiny.classifier(labels=order)))])
