@@ -23,6 +23,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
+    """`printable`, with its line breaks spelled out too."""
     return printable(text).replace("\n", "\\n")
 
 

@@ -56,7 +56,7 @@ class Categorical(Distribution):
         return distributions.Categorical(logits=outputs, validate_args=False)
 
     def mode(self, outputs: Array) -> Array:
-        return outputs.argmax(-1)  # type: ignore[no-any-return]
+        return outputs.argmax(-1)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return rng.gumbel(size=(*shape, self.size))
