@@ -1,9 +1,10 @@
 """Messages and transcripts: one spelling for them, and where the prompt ends."""
 
 import re
-from collections.abc import Mapping
-from os.path import commonprefix
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import compress, count
+from operator import ne
+from typing import Any, cast
 
 from alignrl_text.data.records import BadRecord, Prompt
 
@@ -57,9 +58,15 @@ def is_transcript(text: Prompt) -> bool:
     return isinstance(text, str) and bool(_OPENING.match(text) and _REPLY.search(text))
 
 
+def common_prefix[S: Sequence[Any]](first: S, *others: S) -> S:
+    for other in others:
+        first = cast(S, first[: next(compress(count(), map(ne, first, other)), len(other))])
+    return first
+
+
 def split_transcripts(*transcripts: str) -> list[Prompt]:
     """The prompt, up to the last `Assistant:` that all share, and then the rest of each. No character is lost."""
-    cut = max((reply.end() for reply in _REPLY.finditer(commonprefix(transcripts))), default=0)  # noqa: RUF071
+    cut = max((reply.end() for reply in _REPLY.finditer(common_prefix(*transcripts))), default=0)
     return [transcripts[0][:cut], *(transcript[cut:] for transcript in transcripts)]
 
 
