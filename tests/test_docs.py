@@ -42,6 +42,15 @@ def test_the_training_commands_resolve(page, tmp_path, monkeypatch):
             alignrl.configure(recipe, **parse_overrides(rest))
 
 
+def test_the_architecture_names_only_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    files = [path.as_posix() for folder in ("alignrl", "plugins") for path in (ROOT / folder).rglob("*.py")]
+    links = re.findall(r"\[([\w/]+\.py)\]\((.*?)\)", text)
+    assert links and all(target.endswith(f"/{name}") and (ROOT / "docs" / target).is_file() for name, target in links)
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert any(file.endswith(f"/{name}") for file in files), name
+
+
 @pages
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(

@@ -17,7 +17,7 @@ from alignrl_text.data.splits import Hashes, load_trained, split_rows
 from alignrl_text.options import TextOptions
 
 CORPUS = "a text task's data and tokenizer (set task.name=text)"
-"""A need. The task that provides it has the options of `TextOptions`, and a `corpus`."""
+"""A need. The task that provides it has the text task's options, and a `corpus`."""
 
 
 class _Provider(Protocol):
@@ -25,12 +25,15 @@ class _Provider(Protocol):
 
 
 def corpus_of(run: Setup) -> "Corpus":
-    """For a component that needs `CORPUS`."""
+    """The corpus of the run's task, for a component that needs `CORPUS`."""
     return cast(_Provider, run.task).corpus
 
 
 class Corpus:
-    """With `samples`, the prompts are fitted to leave room for a completion. No row in `trained` is held out."""
+    """A run's rows, their split into training and held-out ones, and the renderer that turns them into tokens.
+
+    With `samples`, the prompts are fitted to leave room for a completion. No row in `trained` is held out.
+    """
 
     def __init__(self, options: TextOptions, run: Setup, trained: Hashes, *, samples: bool) -> None:
         from alignrl_text.model.loading import context_length, load_config

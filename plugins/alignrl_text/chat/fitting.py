@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from alignrl_text.chat.renderer import Renderer
 from alignrl_text.data import Prompt, Row, selected
 from alignrl_text.data.packed import LazySequence
 
-T = TypeVar("T")
 LongPrompts = Literal["error", "drop", "truncate"]
 Loss = Literal["start", "end"]
 LOSSES: dict[Loss, str] = {"start": "lost the start of their prompt", "end": "lost the end of a completion"}
@@ -38,7 +37,7 @@ class LongRows:
     handling: LongPrompts
     say: Callable[[str], None]
 
-    def handle(
+    def handle[T](
         self,
         long: Sequence[int],
         are_over: str,

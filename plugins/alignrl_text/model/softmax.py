@@ -13,7 +13,10 @@ FIRST_CANDIDATES = 256
 
 @dataclass(frozen=True)
 class Softmax:
-    """The sampler and the scorer both use it, so the gradient is that of the distribution which was sampled."""
+    """How logits become the policy's probabilities: the temperature, then top-k, then top-p.
+
+    The sampler and the scorer both use it, so the gradient is that of the distribution which was sampled.
+    """
 
     temperature: float = 1.0
     top_k: int | None = None

@@ -20,7 +20,7 @@ WRITTEN_FOR_STRINGS = (
 
 
 def as_batch(episodes: Sequence[Episode], gamma: float, device: torch.device) -> Batch:
-    """The time axis counts the policy's own tokens only. What it read is in `observations`."""
+    """Episodes as a batch. Its steps are the policy's own tokens, and what it read is in `observations`."""
     actions = padded([episode.action_ids for episode in episodes], PADDING)
     fields = {name: np.zeros(actions.shape, np.float32) for name in ("scores", "sampler_logprobs")}
     fields["turn"] = np.zeros(actions.shape, np.int64)

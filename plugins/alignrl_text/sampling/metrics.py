@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from alignrl import Metrics, Processes
 from alignrl_text.chat import plain_text
 from alignrl_text.episode import Episode
-
-T = TypeVar("T")
 
 
 def summary_of(episode: Episode) -> Metrics:
@@ -22,7 +20,7 @@ def summary_of(episode: Episode) -> Metrics:
     }
 
 
-def gathered(mine: list[T], processes: Processes) -> list[T]:
+def gathered[T](mine: list[T], processes: Processes) -> list[T]:
     return [item for share in processes.gather(mine) for item in share]
 
 

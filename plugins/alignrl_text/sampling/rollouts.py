@@ -28,7 +28,7 @@ def set_up_rewards(run: Setup, sources: Sequence[Sequence[Row]], max_new_tokens:
 
 
 class Rollouts:
-    """Every process makes the same calls, and gets its share of the groups."""
+    """The source of scored episodes. Every process makes the same calls, and gets its share of the groups."""
 
     def __init__(self, corpus: Corpus, policy: Policy, run: Setup) -> None:
         self.corpus, self.policy, self.run, self.options = corpus, policy, run, corpus.options

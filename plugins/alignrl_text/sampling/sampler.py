@@ -52,7 +52,10 @@ def draw(logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Sampler:
-    """At most about `cache_tokens` tokens are in the cache at once. With `greedy`, each token is the likeliest."""
+    """Completes prompts of token ids, and gives the log-probs that it drew with.
+
+    At most about `cache_tokens` tokens are in the cache at once. With `greedy`, each token is the likeliest.
+    """
 
     model: LanguageModel
     stop_ids: Set[int]
