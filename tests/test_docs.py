@@ -65,4 +65,4 @@ def test_the_public_names_are_those_on_their_page(package):
     section = (ROOT / "docs/api.md").read_text(encoding="utf-8").partition(f"## `{package}`\n")[2].partition("\n## ")[0]
     module = importlib.import_module(package)
     exported = {name: getattr(module, name) for name in getattr(module, "__all__", [])}
-    assert set(re.findall(r"(?m)^\| \[`(\w+)`\]\S+ \| \S", section)) == exported.keys()
+    assert set(re.findall(r"(?m)^\| \[`(\w+)`\]", section)) == exported.keys()

@@ -69,6 +69,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     subject: str
     title: str
     verdict: Literal["pass", "fail", "skip"]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from alignrl.run.setup import Setup
 
 Metrics = dict[str, Any]
+"""Named values for `metrics.jsonl` or `summary.json`."""
 Diagnostics = Mapping[str, Tensor | float]
 """Named metrics for `metrics.jsonl`. A `[N, T]` tensor is averaged over the real steps."""
 

@@ -12,6 +12,7 @@ LARGE_MATMUL = 2**21
 
 @cache
 def has_onednn(dtype: torch.dtype) -> bool:
+    """Whether oneDNN can multiply matrices of this type on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))

@@ -23,7 +23,7 @@ def group_sums(values: Tensor, group: Tensor) -> Tensor:
 
 
 def group_centred(values: Tensor, group: Tensor) -> Tensor:
-    """`[N]`: each value less its group's mean. Equal values give exactly zero."""
+    """`[N]`: each value minus its group's mean. Equal values give exactly zero."""
     shifted = values - over_group(values, group, "amin")  # a mean of equal numbers can round away from them
     return shifted - over_group(shifted, group, "mean")
 
