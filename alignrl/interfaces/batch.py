@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from alignrl.interfaces.batch_field import BatchField, check_mask
 from alignrl.interfaces.needs import Need
@@ -300,7 +301,8 @@ class Current:
 
     def __init__(self, batch: Batch, scores: Scores) -> None:
         self.logprobs = batch.masked(scores.logprobs)
-        self.log_ratio = (self.logprobs - batch.masked(batch.logprobs)).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        # `hardtanh` is `clamp` with a quicker backward pass.
+        self.log_ratio = hardtanh(self.logprobs - batch.masked(batch.logprobs), -MAX_LOG_RATIO, MAX_LOG_RATIO)
         self.ratio = self.log_ratio.exp()
         if scores.entropy is not None:
             self.entropy = batch.masked(scores.entropy)

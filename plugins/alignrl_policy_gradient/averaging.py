@@ -53,29 +53,29 @@ class Means:
     """Running means of named figures."""
 
     def __init__(self) -> None:
-        self._terms: dict[str, list[Tensor]] = defaultdict(list)
-        self._masks: dict[str, list[Tensor]] = defaultdict(list)
+        self._terms: dict[tuple[str, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        """Values with their masks, by name and by width, so that they can be joined."""
         self._numbers: dict[str, list[float]] = defaultdict(list)
 
     def add(self, figures: Diagnostics, batch: Batch | None = None) -> None:
         """Figures shaped like the batch count once for each real step. The arithmetic waits until `result`."""
         for name, figure in figures.items():
             if isinstance(figure, Tensor) and batch is not None and figure.shape == batch.mask.shape:
-                self._terms[name].append(figure.detach().flatten())
-                self._masks[name].append(batch.mask.flatten())
+                self._terms[name, figure.shape[1]].append((figure.detach(), batch.mask))
             elif isinstance(figure, Tensor):
                 self._numbers[name].extend(figure.flatten().tolist())
             else:
                 self._numbers[name].append(figure)
 
     def result(self, processes: Processes) -> dict[str, float]:
-        sums = {name: (sum(numbers), len(numbers)) for name, numbers in self._numbers.items()}
-        for name, terms in self._terms.items():
-            real = torch.cat(terms)[torch.cat(self._masks[name])]
-            sums[name] = (float(real.double().sum()), len(real))
+        sums = [(name, sum(numbers), len(numbers)) for name, numbers in self._numbers.items()]
+        for (name, _), terms in self._terms.items():
+            values, mask = map(torch.cat, zip(*terms, strict=True))
+            real = values[mask]
+            sums.append((name, float(real.double().sum()), len(real)))
         totals: dict[str, tuple[float, int]] = {}
         for share in processes.gather(sums):
-            for name, (total, count) in share.items():
+            for name, total, count in share:
                 so_far, counted = totals.get(name, (0.0, 0))
                 totals[name] = (so_far + total, counted + count)
         return {name: total / count for name, (total, count) in totals.items() if count}

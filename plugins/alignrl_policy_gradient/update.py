@@ -79,7 +79,7 @@ class Update:
             losses = losses - self.options.entropy_coef * policy.entropy
         if record and part.counts:
             self.means.add(figures, batch)
-        loss = (batch.masked(losses) * weight).sum() / self.loss_unit
+        loss = (batch.masked(losses) * (weight / self.loss_unit)).sum()
         return loss, moved.sum() if part.counts else moved.new_zeros(())
 
     def _value_loss(self, part: MicroBatch, weight: Tensor, scores: Scores | None) -> Tensor:
@@ -88,7 +88,7 @@ class Update:
         losses = self.critic.value.loss(batch.masked(self.critic.predict(batch, scores)), batch)
         if part.counts:
             self.means.add({"value_loss": losses}, batch)
-        return self.critic.loss_factor * (batch.masked(losses) * weight).sum()
+        return (batch.masked(losses) * (weight * self.critic.loss_factor)).sum()
 
     def backward(self) -> tuple[float, float]:
         """Leave this process's gradients on the parameters. Returns the loss and the mean KL from the old policy."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
 from alignrl import RunError, printable
@@ -45,9 +46,11 @@ class Logger:
             self.writer.close()
 
     def _add_scalars(self, metrics: Mapping[str, Any], prefix: str, step_key: str) -> None:
-        for name, value in metrics.items():
-            if isinstance(value, int | float) and name != step_key:
-                self.writer.add_scalar(prefix + name, value, metrics[step_key])
+        """As one event: the writer opens its file for each, which adds up where an iteration takes milliseconds."""
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        values = [{"tag": prefix + name, "simple_value": value} for name, value in numbers.items() if name != step_key]
+        assert self.writer.file_writer is not None
+        self.writer.file_writer.add_summary(Summary(value=values), metrics[step_key])
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -10,8 +10,11 @@ from alignrl import Batch, Current, Diagnostics, Objective
 
 
 def clipped_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Diagnostics]:
-    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(plain, clipped), {"clip_fraction": clipped < plain}
+    """-min(ρA, clip(ρ) A). Where the clipped term is the smaller it is flat, so it needs no backward pass."""
+    costs = -advantages
+    plain, clipped = ratio * costs, ratio.detach().clamp(1 - low, 1 + high) * costs
+    is_clipped = clipped > plain
+    return torch.where(is_clipped, clipped, plain), {"clip_fraction": is_clipped}
 
 
 class PPOClip(Objective):
