@@ -8,7 +8,7 @@ from typing import Any
 
 from alignrl.config.raw import RawConfig, normalise
 from alignrl.config.registry import Registry
-from alignrl.interfaces.component import Component, is_standalone
+from alignrl.interfaces.component import Component
 
 USER, RECIPE, SAVED_RUN, DEFAULT = "user", "recipe", "saved run", "default"
 """The sources of a value, besides a component such as `task text`."""
@@ -37,7 +37,7 @@ class Layer:
     @classmethod
     def of(cls, component: Component, rank: Rank, chosen: Mapping[str, Component], registry: Registry) -> "Layer":
         tables = normalise(component.defaults(chosen), registry)
-        if not is_standalone(type(component)):
+        if not component.standalone:
             own = tables.get(component.kind, {})
             tables[component.kind] = own | dict(_redefined_fields(component, own, chosen))
         return cls(rank, f"{component.kind} {component.name}", tables)

@@ -12,7 +12,7 @@ import tomli_w
 
 from alignrl.config.registry import Registry
 from alignrl.config.relocation import new_locations
-from alignrl.interfaces.component import Component, is_standalone, public_name
+from alignrl.interfaces.component import Component, public_name
 from alignrl.interfaces.kinds import KINDS
 from alignrl.interfaces.options import NONE, FromFile, Options, Rows, Shorthand
 from alignrl.interfaces.state import digest
@@ -131,7 +131,7 @@ def normalise(given: Mapping[str, Any], registry: Registry | None = None) -> Raw
                 k: v for k, v in value.options().items() if k in value.model_fields_set or v != fields[k].default
             }
             return {"name": type(value)} | changed
-        if is_standalone(kinds[kind]) and isinstance(value, list | tuple):
+        if kinds[kind].standalone and isinstance(value, list | tuple):
             return [table(kind, item) for item in value]
         raise UserError(
             f"{kind} must be a name, a table of options or an {public_name(kinds[kind])}, not {value!r:.80}."
@@ -143,7 +143,7 @@ def normalise(given: Mapping[str, Any], registry: Registry | None = None) -> Raw
         if not (key in kinds and value is None)
     }
     for kind in kinds:
-        if is_standalone(kinds[kind]) and _is_by_index(tables.get(kind)):
+        if kinds[kind].standalone and _is_by_index(tables.get(kind)):
             tables[kind] = {index: table(kind, value) for index, value in tables[kind].items()}
     return tables
 
@@ -238,11 +238,11 @@ def override(base: RawConfig, changes: RawConfig, registry: Registry) -> RawConf
         shared = component_class("algorithm", changes["algorithm"], registry).model_fields
         merged["algorithm"] = {key: value for key, value in base["algorithm"].items() if key in shared}
         # A kind with a default of its own, such as the optimizer, is not the algorithm's to choose.
-        its_own = {kind for kind, base in registry.kinds.items() if not base.default and not is_standalone(base)}
+        its_own = {kind for kind, base in registry.kinds.items() if not base.default and not base.standalone}
         its_own -= {"task", "algorithm"}
         merged = {key: value for key, value in merged.items() if key not in its_own}
     for key, value in changes.items():
-        if key in registry.kinds and is_standalone(registry.kinds[key]):
+        if key in registry.kinds and registry.kinds[key].standalone:
             merged[key] = _merge_several(key, merged.get(key, {}), value)
         else:
             merged[key] = merge_table(merged.get(key, {}), value) if key in registry.kinds else value

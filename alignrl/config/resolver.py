@@ -18,7 +18,7 @@ from alignrl.config.raw import (
 from alignrl.config.registry import Registry
 from alignrl.config.settings import Settings
 from alignrl.config.unknown import refuse_unknown_keys, refuse_unknown_options
-from alignrl.interfaces.component import Component, is_standalone, refuse_if_abstract
+from alignrl.interfaces.component import Component, refuse_if_abstract
 from alignrl.interfaces.needs import Need
 from alignrl.system.errors import UserError, suggest
 from alignrl.system.redaction import SECRET
@@ -91,7 +91,7 @@ class Resolver:
         used = {"task", "algorithm", *(kind for component in chosen.values() for kind in component.used())}
         for kind in sorted(used - self.registry.kinds.keys()):
             raise UserError(f"There is no kind '{kind}'. {suggest(kind, self.registry.kinds)}")
-        standalone = [kind for kind, base in self.registry.kinds.items() if is_standalone(base)]
+        standalone = [kind for kind, base in self.registry.kinds.items() if base.standalone]
         keys = [kind for kind in self.registry.kinds if kind in used and kind not in standalone]
         if any(Need.CRITIC in component.needed() for component in chosen.values()):
             keys.append("value")

@@ -44,7 +44,7 @@ class Component(Options):
     """A claim that `alignrl check` tests: given a perfect critic, its expected gradient is the true policy gradient.
     For a value: fitted to returns, it reaches the true values."""
     headline_metrics: ClassVar[Sequence[str]] = ()
-    """Its metrics that the progress line shows and that lead a report, beside `reward`, `kl` and `length`."""
+    """Its metrics that lead the progress line and a report, beside `reward`, `kl`, `length` and `loss`."""
     metric_labels: ClassVar[Mapping[str, str]] = {}
     """A few words that explain a metric in a report, by its name. Both attributes add to those of the base classes."""
 
@@ -94,10 +94,6 @@ class Component(Options):
 
 def plural_of(base: type[Component]) -> str:
     return base.plural or f"{base.kind}s"
-
-
-def is_standalone(cls: type[Component]) -> bool:
-    return cls.standalone or cls.kind == "reward"
 
 
 def public_name(base: type[Component]) -> str:

@@ -14,6 +14,7 @@ class Reward(Component):
     """How good is this text? A run's rewards are summed by weight."""
 
     kind = "reward"
+    standalone = True
     needs = {Need.TEXT}
 
     weight: float = 1.0

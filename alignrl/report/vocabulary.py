@@ -7,7 +7,7 @@ from typing import Any
 from alignrl.config.raw import by_index
 from alignrl.config.registry import Registry
 
-COMMON_HEADLINE = ("reward", "kl", "length")
+COMMON_HEADLINE = ("reward", "kl", "length", "loss")
 COMMON_LABELS = {
     "win_rate": "a tie counts as half",
     "kl": "nats from the starting policy",

@@ -354,7 +354,7 @@ class EnvTask(Task):
 
 def _rollout(batch: Batch, metrics: Metrics, starts: Sequence[int]) -> Rollout:
     """The means are over the episodes that ended, and a row may be only a fragment of one."""
-    weights = dict.fromkeys(("reward", "length"), metrics["episodes"])
+    weights = dict.fromkeys(("reward", "length"), float(metrics["episodes"]))
     return Rollout(batch, metrics, starts=dict(enumerate(starts)), weights=weights)
 
 

@@ -90,7 +90,7 @@ class Policy(nn.Module):
         return policy
 
     @classmethod
-    def load_or_rebuild(cls, folder: Path, policy_of: Callable[[Setup], "Policy"], **classes: type) -> "Policy":
+    def load_or_rebuild(cls, folder: Path, policy_of: Callable[[Setup], "Policy"], **classes: Any) -> "Policy":
         """The policy in a run's `model/`. Only a plugin can build its own network, so for that the run is set up.
 
         `classes` are the run's component classes by kind, which may not be registered under their names.
