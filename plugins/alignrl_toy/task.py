@@ -50,7 +50,7 @@ class ToyTask(TextTask):
     def episodes(self) -> list[Episode]:
         """Each prompt with each of its possible completions, and what the run's rewards say of them."""
         completions = every_completion(len(WORDS), WORDS.index(END), self.max_new_tokens)
-        rows, episodes = [{"prompt": prompt} for prompt in PROMPTS], []
+        rows, episodes = [{"prompt": prompt} for prompt in PROMPTS], list[Episode]()
         for row, prompt_ids in zip(rows, self.corpus.renderer.encode(rows), strict=True):
             for ids in completions:
                 words = [WORDS[token] for token in ids]
