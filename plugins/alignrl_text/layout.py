@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alignrl_text.prefixes import common_prefix
 from alignrl_text.sequences import Sequences, padded, places_of, within_budget
 
 # Attention pads what the other layers see packed. This bounds that padding, as a multiple of the token budget.
@@ -53,11 +54,6 @@ def padded_layout(sequences: Sequences, device: torch.device) -> Layout:
     return Layout(inputs, torch.tensor(predicting, device=device))
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
-
-
 def one_row(ids: Tensor, positions: Tensor) -> dict[str, Any]:
     """The model's arguments for packed tokens. With no mask, transformers would build one from the positions."""
     mask = torch.ones_like(ids)[None]
@@ -77,7 +73,7 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
     path: list[int] = []
     for row in sorted(range(len(texts)), key=texts.__getitem__):  # so that neighbours share the most
         text, prompt_length = texts[row], len(sequences.prompts[row])
-        shared = _shared_length(previous, text)
+        shared = len(common_prefix(previous, text))
         own = list(range(len(ids), len(ids) + len(text) - shared))
         ids += text[shared:]
         positions += range(shared, len(text))

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
-from os.path import commonprefix
 from typing import Any
 
 from alignrl import UserError
 from alignrl_text.chat.text import Message, reasoning_of
 from alignrl_text.data.conversations import REASONING_FIELDS
+from alignrl_text.prefixes import common_prefix
 
 MARK = "ALIGNRLPROBE"
 """A word to look for in what the template writes."""
@@ -32,7 +32,7 @@ OTHER_TAGS = {"[THINK]": "[/THINK]", "<|begin_of_thought|>": "<|end_of_thought|>
 
 def shared_start(*texts: str) -> str:
     """What the texts all begin with, up to the last whole tag."""
-    return re.sub(r"[<\[][^>\]\s]*\Z", "", commonprefix(texts))  # noqa: RUF071
+    return re.sub(r"[<\[][^>\]\s]*\Z", "", common_prefix(*texts))
 
 
 def _block_of(opener: str, closer: str) -> tuple[str, str]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from os.path import commonprefix
 from typing import NamedTuple
 
 from alignrl import UserError
@@ -11,6 +10,7 @@ from alignrl_text.chat.replies import write_reply
 from alignrl_text.chat.template import ChatTemplate, ends_in_prefill, history_before
 from alignrl_text.chat.text import plain_text, reasoning_of, tokenize
 from alignrl_text.data import Prompt, Row, as_messages
+from alignrl_text.prefixes import common_prefix
 from alignrl_text.sequences import Ids
 
 DECODING_CONTEXT = 8
@@ -122,7 +122,7 @@ class Renderer:
         inner, prompted, calls = tokenize(self.tokenizer, texts)
 
         def markers(*endings: list[int]) -> list[int]:
-            return [*filter(self._is_marker, commonprefix(endings))]  # noqa: RUF071
+            return [*filter(self._is_marker, common_prefix(*endings))]
 
         # What follows the last turn alone ends the conversation. What follows only the others may open the next turn.
         closing = markers(self._ending, inner) or markers(self._ending) or markers(inner, prompted)[:1]

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from os.path import commonprefix
 from typing import Any
 
 from alignrl_text.data.records import BadRecord, Prompt
+from alignrl_text.prefixes import common_prefix
 
 Messages = list[dict[str, Any]]
 
@@ -59,7 +59,7 @@ def is_transcript(text: Prompt) -> bool:
 
 def split_transcripts(*transcripts: str) -> list[Prompt]:
     """The prompt, up to the last `Assistant:` that all share, and then the rest of each. No character is lost."""
-    cut = max((reply.end() for reply in _REPLY.finditer(commonprefix(transcripts))), default=0)  # noqa: RUF071
+    cut = max((reply.end() for reply in _REPLY.finditer(common_prefix(*transcripts))), default=0)
     return [transcripts[0][:cut], *(transcript[cut:] for transcript in transcripts)]
 
 
