@@ -10,8 +10,8 @@ from alignrl_text.chat.replies import write_reply
 from alignrl_text.chat.template import ChatTemplate, ends_in_prefill, history_before
 from alignrl_text.chat.text import plain_text, reasoning_of, tokenize
 from alignrl_text.data import Prompt, Row, as_messages
-from alignrl_text.data.conversations import common_prefix
 from alignrl_text.episode import Ids
+from alignrl_text.prefixes import common_prefix
 
 DECODING_CONTEXT = 8
 TEXT_PARTS = ("prompt", "completion", "chosen")
