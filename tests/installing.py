@@ -6,6 +6,12 @@ import subprocess
 import sys
 
 
+def with_path(*folders):
+    """The environment, with these folders ahead of any that `PYTHONPATH` already has."""
+    paths = filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def install(source, site):
     """Returns a function that runs `python -m ...` with the plugin installed."""
     copy = shutil.copytree(source, site.with_name("source"))  # building leaves files behind
@@ -13,8 +19,7 @@ def install(source, site):
 
     def run(*arguments):
         command = [sys.executable, "-m", *map(str, arguments)]
-        environment = os.environ | {"PYTHONPATH": str(site)}
-        result = subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=site.parent, env=with_path(site), capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
