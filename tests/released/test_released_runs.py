@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,15 @@ OBSERVATIONS = {**dict.fromkeys(TEXT, "w5 w6"), "gym-ppo": [0.0, 1.0, 0.0], "dqn
 each_run = pytest.mark.parametrize("name", [*OBSERVATIONS, "reward-model"])
 
 
+def declare_own_plugins(code):
+    """These entry points hide today's, which name plugins and hooks that the release does not have."""
+    project = tomllib.loads((code / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    (folder := code / f"alignrl_trainer-{project['version']}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n")
+    plugins = "".join(f"{name} = {module}\n" for name, module in project["entry-points"]["alignrl"].items())
+    (folder / "entry_points.txt").write_text(f"[alignrl]\n{plugins}")
+
+
 @pytest.fixture(scope="module", params=RELEASES)
 def released(request, tmp_path_factory):
     code, runs = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("runs")
@@ -30,6 +40,7 @@ def released(request, tmp_path_factory):
     subprocess.run(["git", "archive", "--output", archive, RELEASES[request.param]], cwd=HERE.parents[1], check=True)
     with tarfile.open(archive) as files:
         files.extractall(code, filter="data")
+    declare_own_plugins(code)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(code), str(code / "plugins")])}
     subprocess.run([sys.executable, HERE / "write_runs.py"], cwd=runs, env=environment, check=True)
     for state in runs.glob("*/*/checkpoints/*/state.json"):
