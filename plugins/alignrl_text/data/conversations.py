@@ -1,12 +1,11 @@
 """Messages and transcripts: one spelling for them, and where the prompt ends."""
 
 import re
-from collections.abc import Mapping, Sequence
-from itertools import compress, count
-from operator import ne
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any
 
 from alignrl_text.data.records import BadRecord, Prompt
+from alignrl_text.prefixes import common_prefix
 
 Messages = list[dict[str, Any]]
 
@@ -56,12 +55,6 @@ def as_messages(text: Prompt, role: str = "user") -> Messages:
 
 def is_transcript(text: Prompt) -> bool:
     return isinstance(text, str) and bool(_OPENING.match(text) and _REPLY.search(text))
-
-
-def common_prefix[S: Sequence[Any]](first: S, *others: S) -> S:
-    for other in others:
-        first = cast(S, first[: next(compress(count(), map(ne, first, other)), len(other))])
-    return first
 
 
 def split_transcripts(*transcripts: str) -> list[Prompt]:
