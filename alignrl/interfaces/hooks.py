@@ -122,6 +122,11 @@ def alignrl_iteration_finished(run: Run, metrics: dict[str, Any], samples: list[
 
 
 @hookspec
+def alignrl_validation_finished(run: Run, metrics: dict[str, Any]) -> None:
+    """A validation's line has been written to `validation.jsonl`."""
+
+
+@hookspec
 def alignrl_run_finished(run: Run) -> None:
     """A run has written its model and summary."""
 

@@ -35,6 +35,11 @@ class Run:
         return read_lines(self.path / "metrics.jsonl")
 
     @property
+    def validation(self) -> list[dict[str, Any]]:
+        """A dict for each validation. It is empty if the run made none."""
+        return read_lines(self.path / "validation.jsonl")
+
+    @property
     def samples(self) -> list[dict[str, Any]]:
         return read_lines(self.path / "samples.jsonl")
 
