@@ -124,7 +124,7 @@ def _resolve(resolver: Resolver) -> Config:
     counts = Counter(component.kind for component in chosen.values())
     unused = [kind for kind in registry.kinds if tables.get(kind) and not counts[kind]]
     for kind in unused:
-        refuse_foreign_options(kind, tables, registry)
+        refuse_foreign_options(tables[kind], kind, tables, registry)
     prefixes = {"": ""} | {key: f"{key if counts[one.kind] > 1 else one.kind}." for key, one in chosen.items()}
     sources = {
         prefix + name: source for key, prefix in prefixes.items() for name, source in resolver.sources[key].items()

@@ -17,7 +17,7 @@ from alignrl.config.raw import (
 )
 from alignrl.config.registry import Registry
 from alignrl.config.settings import Settings
-from alignrl.config.unknown import refuse_unknown_keys, refuse_unknown_options
+from alignrl.config.unknown import refuse_foreign_options, refuse_unknown_keys, refuse_unknown_options
 from alignrl.interfaces.component import Component, refuse_if_abstract
 from alignrl.interfaces.needs import Need
 from alignrl.system.errors import UserError, suggest
@@ -124,6 +124,8 @@ class Resolver:
         kind, _, index = key.partition(".")
         label = kind if index and not isinstance(self._standalone(kind)[0], list) else key
         table = self._table(key)
+        if "name" not in table:
+            refuse_foreign_options(table, kind, self.given.tables, self.registry)
         cls: type[Component] = component_class(kind, _values(table), self.registry)
         refuse_if_abstract(cls)
         if not hasattr(cls, "name"):

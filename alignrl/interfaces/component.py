@@ -25,13 +25,15 @@ class Component(Options):
     """A named part of a run. Its typed fields are its options, and the first line of its docstring describes it."""
 
     kind: ClassVar[str]
-    """The name of its table in a config. The base class of a kind sets it, and may set the next three."""
+    """The name of its table in a config. The base class of a kind sets it, and may set the next four."""
     plural: ClassVar[str | None] = None
     """The kind's plural, where an added "s" is wrong. Its hook is `alignrl_` and the plural."""
     default: ClassVar[str | None] = None
     """The name of the component of this kind that a run gets when nothing names one."""
     standalone: ClassVar[bool] = False
     """True if a run has this kind exactly when its config has a table for it, or a list of tables."""
+    passive: ClassVar[bool] = False
+    """True if this kind only watches a run, as a logger does. A resume may then add, change or remove it."""
     name: ClassVar[str]
     uses: ClassVar[Set[str]] = frozenset()
     """The kinds of component that it takes, besides those that its base classes and mixins take."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,8 +88,11 @@ def alignrl_commands() -> Iterable[Callable[..., None]]:
 
 
 @hookspec
-def alignrl_option_hints(name: str) -> Iterable[str]:
-    """Return a sentence that says what to use in place of an unknown option, such as another library's, or nothing."""
+def alignrl_option_hints(name: str, named: Mapping[str, type[Component]]) -> Iterable[str]:
+    """Return a sentence that says what to use in place of an unknown option, such as another library's, or nothing.
+
+    `named` holds the classes that the config names, by kind.
+    """
     raise NotImplementedError
 
 

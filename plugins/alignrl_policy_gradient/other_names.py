@@ -5,6 +5,7 @@ OURS = {
         "beta": "algorithm.kl_coef",
         "cliprange": "objective.clip",
         "cliprange_value": "value.clip",
+        "lam": "advantage.lam",
         "lr_scheduler_type": "algorithm.schedule",
         "missing_eos_penalty": "algorithm.unfinished_penalty",
         "num_generations": "algorithm.group_size",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import alignrl
@@ -53,6 +53,13 @@ def alignrl_preference_losses() -> list[type[alignrl.Component]]:
     from alignrl_text.supervised.preferences import Sigmoid
 
     return [Sigmoid]
+
+
+@alignrl.hookimpl
+def alignrl_option_hints(name: str, named: Mapping[str, type[alignrl.Component]]) -> list[str]:
+    from alignrl_text.trl_names import hints
+
+    return hints(name, named)
 
 
 @alignrl.hookimpl

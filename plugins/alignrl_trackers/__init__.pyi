@@ -1,0 +1,2 @@
+from .records import Record as Record
+from .tracker import Tracker as Tracker
