@@ -33,7 +33,7 @@ class Component(Options):
     standalone: ClassVar[bool] = False
     """True if a run has this kind exactly when its config has a table for it, or a list of tables."""
     passive: ClassVar[bool] = False
-    """True if this kind only watches a run, as a logger does. A resume may then add, change or remove it."""
+    """True if this kind only watches a run, as a logger does. It has no `state`, and a resume may add or change it."""
     name: ClassVar[str]
     uses: ClassVar[Set[str]] = frozenset()
     """The kinds of component that it takes, besides those that its base classes and mixins take."""

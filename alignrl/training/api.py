@@ -54,6 +54,7 @@ def resume(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = Fa
     adjustable = [f"{key}.{name}" for key, part in config.components().items() for name in sorted(part.adjustable)]
     if len(config.rewards) == 1:
         adjustable = [key.replace("reward.0.", "reward.") for key in adjustable]
+    adjustable += [kind for kind, base in config.registry.kinds.items() if base.passive]
     _refuse_changes(shown(run.config), shown(config.tables()), [*CHANGEABLE_ON_RESUME, *adjustable])
     _train(config, run.path, run.path, quiet=quiet, resume=True)
     return run

@@ -93,7 +93,8 @@ class Trainer:
         self.iteration = self.saved_iteration = state["iteration"]
         self.converged, self.notes = state["converged"], state.get("notes", [])
         for key, component in self.setup.config.components().items():
-            component.load_state(state["components"][key])
+            if not component.passive:
+                component.load_state(state["components"][key])
         self.setup.say(f"Resuming after iteration {self.iteration}.")
         then, now = ((figures or {}).get("reward", math.nan) for figures in (state["before"], self.before))
         if is_number(then) and is_number(now) and abs(now - then) > 1e-3 * abs(then) + 1e-6:

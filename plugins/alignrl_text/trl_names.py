@@ -62,10 +62,7 @@ SUPERVISED = {
     "truncation_mode": "task.long_prompts",
     "dataset_text_field": "task.columns.text",
 }
-PAIRS = {
-    "loss_type": "preference_loss.name",
-    "center_rewards_coefficient": "algorithm.centring",
-}
+PAIRS = {"loss_type": "preference_loss.name"}
 NO_COUNTERPART = {
     "ref_model sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": "The reference is always the starting policy",
     "precompute_ref_log_probs precompute_ref_batch_size": "The reference scores each batch as it comes",
@@ -90,6 +87,7 @@ NO_COUNTERPART = {
     "kl_estimator use_bias_correction_kl": "algorithm.kl_in chooses between a KL in the reward and one in the loss",
     "whiten_rewards": "algorithm.whiten whitens the advantages",
     "top_entropy_quantile off_policy_mask_threshold": "Write an objective that does it",
+    "loss_type": "The loss is the negative log-likelihood",
     "loss_weights f_divergence_type ld_alpha use_weighting": "Write a preference loss or an algorithm that does it",
 }
 
@@ -105,7 +103,7 @@ def hints(name: str, named: Mapping[str, type[Component]]) -> list[str]:
     found = [f"For TRL's {name}, use {ours}." for table in tables for ours in _entries(name, table)]
     # vLLM has some fifteen options, all with one answer.
     reasons = _entries("use_vllm" if name.startswith("vllm_") else name, NO_COUNTERPART)
-    return found + [f"TRL's {name} has no counterpart. {reason}." for reason in reasons]
+    return found or [f"TRL's {name} has no counterpart. {reason}." for reason in reasons]
 
 
 def _entries(name: str, table: Mapping[str, str]) -> list[str]:

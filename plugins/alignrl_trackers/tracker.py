@@ -93,7 +93,9 @@ class Tracker(Component):
         is_stopped = isinstance(sys.exception(), KeyboardInterrupt)
         outcome: Outcome = "finished" if self._is_finished else "stopped" if is_stopped else "failed"
         if self._sender and not self._sender.close(lambda: self.finish(outcome)):
-            self._setup.say(f"The tracker '{self.name}' is not up to date. Send the rest with: alignrl resume {run.path}")
+            self._setup.say(
+                f"The tracker '{self.name}' is not up to date. Send the rest with: alignrl resume {run.path}"
+            )
 
     def _add(self, prefix: str, line: Metrics) -> None:
         new = record(prefix, line)

@@ -52,7 +52,9 @@ class WeightsAndBiases(Tracker):
         self._run.config.update(config, allow_val_change=True)
         self._run.define_metric("*", step_metric="iteration")
         if not is_resumed:
-            self.remember(id=self._run.id, place=[self.entity, self.project], project=self._run.project, step=0, held={})
+            self.remember(
+                id=self._run.id, place=[self.entity, self.project], project=self._run.project, step=0, held={}
+            )
         held: dict[str, float] = self.remembered["held"]
         return held
 
