@@ -49,6 +49,7 @@ from .interfaces.value import Value as Value
 from .report import ReportSection as ReportSection
 from .report import write_report as write_report
 from .report.comparison import mean_interval as mean_interval
+from .run.exporting import export as export
 from .run.run import Run as Run
 from .run.setup import Setup as Setup
 from .system.allocator import tune_process as tune_process

@@ -64,6 +64,19 @@ def eval_(
         print(json.dumps(result, indent=2))
 
 
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A checkpoint, or a run's folder for its newest.")],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write; else the run's model-N.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write a checkpoint as a model folder."""
+    from alignrl.run import exporting
+
+    options = keywords(overrides, plugin)
+    print(printable(f"Wrote {exporting.export(folder, out=options.pop('out', out), **options)}"))
+
+
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' folders.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
@@ -142,6 +155,7 @@ COMMANDS: dict[str, Any] = {
     "train": train,
     "resume": resume,
     "eval": eval_,
+    "export": export,
     "report": report,
     "list": list_,
     "new": new,

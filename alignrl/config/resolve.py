@@ -1,7 +1,7 @@
 """Resolving tables into validated components that fit together."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from alignrl.config.defaults import RECIPE, SAVED_RUN, USER
 from alignrl.config.raw import (
     PYTHON_OBJECT,
     RawConfig,
+    by_index,
     is_saved_run,
     normalise,
     override,
@@ -26,6 +27,7 @@ from alignrl.interfaces.advantage import Advantage
 from alignrl.interfaces.algorithm import Algorithm
 from alignrl.interfaces.component import Component
 from alignrl.interfaces.objective import Objective
+from alignrl.interfaces.options import NONE
 from alignrl.interfaces.reward import Reward
 from alignrl.interfaces.task import Task
 from alignrl.interfaces.value import Value
@@ -82,6 +84,33 @@ class Config:
         unsettled = {"iterations"} - self.settings.model_fields_set
         tables = shown(self.tables(), registry=self.registry)
         return {key: value for key, value in tables.items() if key not in unsettled}
+
+    def notable_tables(self) -> RawConfig:
+        """Of `shown_tables`: the names, the headline options, and all that the user or the recipe set."""
+
+        def notable(table: RawConfig, prefix: str, headline: Set[str]) -> RawConfig:
+            return {
+                name: value
+                for name, value in table.items()
+                if self.sources.get(prefix + name) in (USER, RECIPE) or (name in headline and value != NONE)
+            }
+
+        tables = self.shown_tables()
+        settings = {name: value for name, value in tables.items() if name in Settings.model_fields}
+        result = notable(settings, "", {"seed", "iterations"})
+        for kind in [key for key in tables if key not in settings]:
+            parts = [part for part in self.components().values() if part.kind == kind]
+            result[kind] = [
+                notable(table, f"{kind}.{index}." if len(parts) > 1 else f"{kind}.", _headline_options(part))
+                for part, (index, table) in zip(parts, by_index(tables[kind]).items(), strict=True)
+            ]
+        return result
+
+
+def _headline_options(component: Component) -> set[str]:
+    cls = type(component)
+    required = [name for name, option in cls.model_fields.items() if option.is_required()]
+    return {"name", *required, *(name for base in cls.__mro__ for name in getattr(base, "headline_options", ()))}
 
 
 def configure(

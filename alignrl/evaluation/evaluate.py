@@ -8,7 +8,7 @@ from alignrl.config.defaults import USER
 from alignrl.config.raw import PYTHON_OBJECT, shown
 from alignrl.config.resolve import configure
 from alignrl.interfaces.options import EvaluationOnly
-from alignrl.report.comparison import EVALUATION, Figures, compare, evaluation_table
+from alignrl.report.comparison import Figures, compare, evaluation_table
 from alignrl.report.groups import flattened
 from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.provenance import Inputs, model_provenance, reward_name
@@ -65,8 +65,8 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
         for line in _lines(result, display.vocabulary):
             display.say(line)
         try:
-            write_json(run.path / EVALUATION, result)
-            display.say(f"Saved in {run.path / EVALUATION}")
+            write_json(run.evaluation_file, result)
+            display.say(f"Saved in {run.evaluation_file}")
         except OSError as error:
             display.say(f"Not saved in {run.path}: {error.strerror}.")
     return result
@@ -77,7 +77,7 @@ def _provenance_notes(run: Run, provenance: Figures, changed: Sequence[str]) -> 
     if provenance["inputs"] is None:
         yield "The run has no record of its data and starting model, so a change in either would go unnoticed."
     iteration, logged = provenance["iterations"], count_lines(run.path / "metrics.jsonl")
-    if iteration is None or iteration < logged:
+    if not run.picked and (iteration is None or iteration < logged):
         which = "an earlier finish" if iteration is None else f"iteration {iteration}"
         yield (
             f"The run has trained on to iteration {logged}, and these figures are of the model from {which}. "

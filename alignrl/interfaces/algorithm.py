@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from alignrl.interfaces.component import Component, Metrics
+from alignrl.interfaces.state import State
 from alignrl.interfaces.task import Task
 
 if TYPE_CHECKING:
@@ -55,6 +56,34 @@ class Algorithm(Component):
     def evaluate(self) -> Metrics:
         """The metrics for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""
         return self.run.task.evaluate()
+
+    def validate(self) -> Metrics:
+        """The metrics for `validation.jsonl`. `run.rng` and the global generators give other numbers meanwhile."""
+        return self.evaluate()
+
+    def validation_cost(self) -> float | None:
+        """The most work in `validate`, in iterations, from counts and not the clock. If None, it runs only if asked."""
+        return None
+
+    def merit(self, metrics: Metrics) -> float | None:
+        """What the best model has the most of, from a validation's metrics. None if models cannot be ranked."""
+        return metrics.get("reward")
+
+    def evaluate_on_unseen(self) -> Metrics | None:
+        """The metrics on data that `validate` never uses. None if `evaluate` draws fresh samples anyway."""
+        return None
+
+    def policy_state(self) -> State:
+        """The state that `evaluate` and `export` depend on. It is saved whenever validation finds a new best model."""
+        cls, components = type(self), self.run.config.components()
+        is_the_tasks = cls.evaluate is Algorithm.evaluate and cls.export is Algorithm.export
+        return {key: components[key].state() for key in (["task"] if is_the_tasks else components)}
+
+    def load_policy_state(self, state: State) -> None:
+        """Restore `policy_state()`, for an evaluation or an export."""
+        for key, own in state.items():
+            if component := self.run.config.components().get(key):
+                component.load_state(own)
 
     def export(self, folder: Path) -> None:
         """Write the result into the run's `model/`."""

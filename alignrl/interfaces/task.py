@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -68,9 +69,21 @@ class Task(Component):
     def evaluate(self) -> Metrics:
         """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call."""
 
+    @contextmanager
+    def validating(self) -> Iterator[str]:
+        """Surrounds each validation. Yields `"held-out"`, or `"training"` if it has only training data to use."""
+        yield "held-out"
+
+    def evaluation_size(self) -> int | None:
+        """The most work in `evaluate`, in the units of `collect`'s `batch_size`. None if that is unknown."""
+        return None
+
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes."""
+        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes.
+
+        A subfolder named `adapter` is then moved beside `model/`.
+        """
 
     @classmethod
     @abstractmethod

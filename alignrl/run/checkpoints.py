@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from alignrl.interfaces.state import State, digest, full_tensor
 from alignrl.system.errors import RunError, UserError
-from alignrl.system.files import replacing_folder
+from alignrl.system.files import read_json, replacing_folder
 
 FORMAT_VERSION = 3
 
@@ -37,6 +37,14 @@ class Checkpoints:
         found = [path for path in self.folder.glob("*") if path.name.isdigit()]
         return sorted(found, key=lambda path: int(path.name), reverse=True)
 
+    def path_of(self, iteration: int) -> Path:
+        return self.folder / f"{iteration:06d}"
+
+    def delete(self, *, but: Collection[int | None] = ()) -> None:
+        for path in self._newest_first():
+            if int(path.name) not in but:
+                _delete(path)
+
     def sizes(self) -> dict[Path, int]:
         """Each checkpoint's bytes, the newest first."""
         return {path: sum(file.stat().st_size for file in path.glob("*")) for path in self._newest_first()}
@@ -52,19 +60,24 @@ class Checkpoints:
             lacking -= size
         return True
 
-    def save(self, iteration: int, state: State, *, keep: int, write: bool = True) -> None:
-        """Every process calls this, since sharded tensors are gathered; the one with `write` writes."""
+    def save(self, iteration: int, state: State, *, keep: int | None, write: bool = True) -> None:
+        """Every process calls this, since sharded tensors are gathered; the one with `write` writes.
+
+        `keep` is how many stay. With None, all do.
+        """
         tensors: dict[str, Tensor] = {}
         tree = _encode(state, tensors)
         if not write:
             return
         try:
-            with replacing_folder(self.folder / f"{iteration:06d}") as folder:
+            with replacing_folder(self.path_of(iteration)) as folder:
                 save_file(_unaliased(tensors), folder / "tensors.safetensors")
                 record = {"format_version": FORMAT_VERSION, "checksum": _checksum(folder, tree), "state": tree}
                 (folder / "state.json").write_text(json.dumps(record))
         except (OSError, SafetensorError) as error:
             raise RunError(f"Cannot write a checkpoint in {self.folder}: {error}. Earlier ones are intact.") from error
+        if keep is None:
+            return
         # Any later one was passed over as damaged, and must not push a good one out.
         earlier = [path for path in self._newest_first() if int(path.name) <= iteration]
         for path in set(self._newest_first()) - set(earlier[:keep]):
@@ -74,16 +87,26 @@ class Checkpoints:
         """The newest one that is intact, if there is one."""
         for folder in self._newest_first():
             try:
-                record = json.loads((folder / "state.json").read_text())
-                check_version(record, folder)
-                if record["checksum"] != _checksum(folder, record["state"]):
-                    raise ValueError("its checksum does not match")
-            except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+                return read_checkpoint(folder)
+            except RunError as error:
                 say(f"Passing over the damaged checkpoint {folder}: {error}")
-                continue
-            state = _decode(record["state"], load_file(folder / "tensors.safetensors"))
-            return Checkpoint(state, record["format_version"])
         return None
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Raises `RunError` if it is missing or damaged."""
+    try:
+        record = json.loads((folder / "state.json").read_text())
+        check_version(record, folder)
+        if record["checksum"] != _checksum(folder, record["state"]):
+            raise ValueError("its checksum does not match")
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise RunError(str(error)) from error
+    return Checkpoint(_decode(record["state"], load_file(folder / "tensors.safetensors")), record["format_version"])
+
+
+def stored_checksum(folder: Path) -> str | None:
+    return read_json(folder / "state.json").get("checksum")
 
 
 def check_version(record: dict[str, Any], path: Path) -> None:

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from alignrl.system.errors import UserError
 from alignrl.system.files import flush_to_disk
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
-RUN_FILES = ("config.toml", *LOGS, "summary.json", "model", "report.html")
+LOGS = ("metrics.jsonl", "samples.jsonl", "validation.jsonl")
+RUN_FILES = ("config.toml", *LOGS, "changes.jsonl", "summary.json", "model", "best", "adapter", "report.html")
 LOCK = ".lock"
 
 
@@ -64,7 +64,7 @@ def claimed(path: Path, *, new: bool) -> Iterator[None]:
 
 
 class Logs:
-    """`metrics.jsonl` and `samples.jsonl`. A checkpoint records their sizes, and a resume cuts them back to those."""
+    """The JSON Lines files. A checkpoint records the sizes of `LOGS`, and a resume cuts them back to those."""
 
     def __init__(self, folder: Path, sizes: dict[str, int]) -> None:
         self.folder = folder
@@ -74,12 +74,15 @@ class Logs:
             if path.stat().st_size < sizes.get(name, 0):
                 raise UserError(f"{path} is shorter than when the checkpoint was written. Restore it to resume.")
             os.truncate(path, sizes.get(name, 0))
+        if not sizes.get("validation.jsonl"):  # only a run that validates has one
+            (folder / "validation.jsonl").unlink()
 
     def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def sizes(self) -> dict[str, int]:
-        for name in LOGS:
-            flush_to_disk(self.folder / name)
-        return {name: (self.folder / name).stat().st_size for name in LOGS}
+        paths = [self.folder / name for name in LOGS if (self.folder / name).exists()]
+        for path in paths:
+            flush_to_disk(path)
+        return {path.name: path.stat().st_size for path in paths}

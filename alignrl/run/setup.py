@@ -41,15 +41,17 @@ class Setup:
     needs: Set[str]
     """All that the components declared."""
 
-    def __init__(self, config: Config, say: Callable[[str], None] = lambda text: None) -> None:
+    def __init__(self, config: Config, say: Callable[[str], None] = lambda text: None, *, alone: bool = False) -> None:
+        """With `alone`, the process works by itself even under `torchrun`."""
         self.config, self.settings, self.needs = config, config.settings, config.needs
         self.task, self.algorithm, self.rewards = config.task, config.algorithm, config.rewards
         self.value, self.advantage, self.objective = config.value, config.advantage, config.objective
         self.device = pick_device(self.settings.device)
         self.dtype = pick_dtype(self.settings.precision, self.device)
-        self.processes = Processes.join(self.device)
+        self.processes = Processes() if alone else Processes.join(self.device)
         self.sharded = self.settings.shard and self.processes.count > 1
         self._say, self._said = say, set[str]()
+        self._stream: tuple[str, ...] = ()
         for component in (self.task, self.algorithm):
             if self.processes.count > 1 and not component.parallel:
                 raise UserError(
@@ -78,7 +80,17 @@ class Setup:
 
     def rng(self, *purpose: str | int) -> np.random.Generator:
         """A generator fixed by the seed and the purpose, such as `("shuffle", epoch)`, and equal on all processes."""
-        return np.random.default_rng(xxhash.xxh3_128_intdigest(repr((self.settings.seed, *map(str, purpose))).encode()))
+        key = (self.settings.seed, *self._stream, *map(str, purpose))
+        return np.random.default_rng(xxhash.xxh3_128_intdigest(repr(key).encode()))
+
+    @contextmanager
+    def apart(self, stream: str) -> Iterator[None]:
+        """Inside the block, `rng` and `reseed` give every purpose other numbers."""
+        outer, self._stream = self._stream, (*self._stream, stream)
+        try:
+            yield
+        finally:
+            self._stream = outer
 
     def reseed(self, *purpose: str | int) -> None:
         """Seed the global generators of torch, numpy and Python."""

@@ -10,27 +10,44 @@ from rich.filesize import decimal
 from safetensors import SafetensorError
 
 from alignrl.interfaces.state import State, size_in_bytes
-from alignrl.run.checkpoints import Checkpoint, Checkpoints
+from alignrl.run.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints
 from alignrl.run.provenance import PROVENANCE, Inputs
+from alignrl.run.run import BEST
 from alignrl.run.setup import Setup
 from alignrl.system.errors import RunError, UserError
 from alignrl.system.files import partial_folder, read_json, replacing_folder, write_json
 
 MARGIN = 1.05
 """For what lies beside the tensors, such as a tokenizer and the logs."""
+ADAPTER = "adapter"
+
+
+def restore(setup: Setup, saved: Checkpoint) -> None:
+    """Give the components the state that a checkpoint holds. That of a best model holds only the policy's."""
+    if "policy" in saved.state:
+        setup.algorithm.load_policy_state(saved.state["policy"])
+        return
+    components, states = setup.config.components(), saved.state["components"]
+    if saved.version < FORMAT_VERSION:
+        for key in components:  # its kind may be newer than the checkpoint
+            states.setdefault(key, {})
+        for component in components.values():
+            component.migrate(states, saved.version)
+    for key, component in components.items():
+        component.load_state(states[key])
 
 
 class Storage:
     def __init__(self, setup: Setup, folder: Path) -> None:
         self.setup, self.processes, self.folder = setup, setup.processes, folder
         self.checkpoints, self.model = Checkpoints(folder / "checkpoints"), folder / "model"
-        self._kept_for_model = 0
+        self._model_size = self._kept_for_model = 0
 
     def check_room(self) -> None:
         """Refuse a run whose result would not fit, and say so if its checkpoints may not."""
         checkpoint = 0
         with suppress(Exception):  # a plugin's `state` may rely on an iteration having run
-            self._kept_for_model = int(MARGIN * self.setup.algorithm.export_size())
+            self._model_size = self._kept_for_model = int(MARGIN * self.setup.algorithm.export_size())
             checkpoint = int(MARGIN * size_in_bytes(self._component_states()))
         with self.processes.together():
             if self.processes.is_main:
@@ -41,7 +58,7 @@ class Storage:
         disk = f"The disk of {self.folder} has {decimal(free)} free"
         if free + sum(sizes[1:]) < model:
             raise UserError(f"{disk}, and the model needs {decimal(model)}. Make room, or choose another folder.")
-        if free + sum(sizes) < model + 2 * checkpoint:
+        if self.setup.settings.keep_checkpoints and free + sum(sizes) < model + 2 * checkpoint:
             self.setup.say(
                 f"{disk}. That is room for the model ({decimal(model)}), but not for two checkpoints beside it "
                 f"({decimal(checkpoint)} each). Those that do not fit are left out, so a resume may lose work."
@@ -59,18 +76,30 @@ class Storage:
         # A run that was stopped between its export and its first checkpoint has no other way to finish.
         was_cut_short = exported and not (self.folder / "summary.json").exists()
         if saved is None and self.model.exists() and not was_cut_short:
-            raise UserError(f"{self.folder} has no usable checkpoint, and starting again would replace its model.")
+            raise UserError(
+                f"{self.folder} has no usable checkpoint, and starting again would replace its model. A run can be "
+                "extended only if it was trained with drop_checkpoints=false and with keep_checkpoints above 0."
+            )
         if (done := max(iteration or 0, exported)) > self.setup.settings.iterations:
             raise UserError(f"iterations is the new total, and this run has already done {done}.")
         if saved is None:
             self.setup.say("There is no checkpoint to resume from, so the run starts again.")
         return saved
 
+    def make_room(self, size: int) -> bool:
+        """Whether tensors of this many bytes fit beside the model, after deleting old checkpoints if that helps."""
+        needed = int(MARGIN * size) + self._kept_for_model
+        return self.processes.gather(self.processes.is_main and self.checkpoints.make_room(needed))[0]
+
+    def drop_checkpoints(self) -> None:
+        if self.processes.is_main:
+            self.checkpoints.delete()
+            shutil.rmtree(self.checkpoints.folder / BEST, ignore_errors=True)
+
     def save_checkpoint(self, progress: State) -> bool:
         """Whether there was room for it."""
         state, iteration = progress | {"components": self._component_states()}, progress["iteration"]
-        needed = int(MARGIN * size_in_bytes(state)) + self._kept_for_model
-        if not self.processes.gather(self.processes.is_main and self.checkpoints.make_room(needed))[0]:
+        if not self.make_room(size_in_bytes(state)):
             self.setup.say(f"The disk has no room for the checkpoint of iteration {iteration}, so it is left out.")
             return False
         with self.processes.together():
@@ -78,13 +107,17 @@ class Storage:
             self.checkpoints.save(iteration, state, keep=keep, write=self.processes.is_main)
         return True
 
-    def export(self, provenance: dict[str, Any]) -> None:
+    def export(self, provenance: dict[str, Any], folder: Path | None = None) -> None:
+        """Write the current policy into a folder of the run, by default `model/`."""
         with self.writing():
             if self.processes.is_main:
-                self.checkpoints.make_room(self._kept_for_model)
-                with replacing_folder(self.model) as partial:
+                self.checkpoints.make_room(self._model_size)
+                with replacing_folder(folder or self.model) as partial:
                     self.setup.algorithm.export(partial)
                     write_json(partial / PROVENANCE, provenance)
+                if folder is None and (self.model / ADAPTER).is_dir():
+                    shutil.rmtree(self.folder / ADAPTER, ignore_errors=True)
+                    (self.model / ADAPTER).rename(self.folder / ADAPTER)
             else:
                 self.setup.algorithm.export(partial_folder(self.model))
         self._kept_for_model = 0

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import PYTHON_OBJECT, RawConfig, shown
 from alignrl.config.resolve import Config, configure
 from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.folder import claimed, fresh_path
@@ -14,10 +13,9 @@ from alignrl.run.setup import Setup
 from alignrl.system.errors import UserError
 from alignrl.system.modes import default_modes
 from alignrl.system.stopping import StopRequests
+from alignrl.training.changes import Change, check_changes
 from alignrl.training.display import Display
 from alignrl.training.trainer import Trainer
-
-CHANGEABLE_ON_RESUME = ("iterations", "device", "checkpoint_every", "keep_checkpoints", "shard", "plugins")
 
 
 @default_modes()
@@ -50,21 +48,27 @@ def resume(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = Fa
     Pass again any object that `config.toml` could not hold, as it was passed to `train`.
     """
     run = Run(path, plugins=plugins, **overrides)
+    if run.picked:
+        raise UserError(
+            f"A resume goes on from a run's newest checkpoint: alignrl resume {run.path}. "
+            f"To train on from {run.picked.name}, start a new run from that model."
+        )
     config = configure(run.path / "config.toml", plugins=plugins, **overrides)
-    adjustable = [f"{key}.{name}" for key, part in config.components().items() for name in sorted(part.adjustable)]
-    if len(config.rewards) == 1:
-        adjustable = [key.replace("reward.0.", "reward.") for key in adjustable]
-    _refuse_changes(shown(run.config), shown(config.tables()), [*CHANGEABLE_ON_RESUME, *adjustable])
-    _train(config, run.path, run.path, quiet=quiet, resume=True)
+    _train(config, run.path, run.path, quiet=quiet, resume=True, changes=check_changes(run.config, config))
     return run
 
 
 def load(path: str | Path, /, *, plugins: Sequence[Any] = (), **objects: Any) -> Run:
-    """Open a run's folder. `load(path).policy` is the trained policy."""
+    """Open a run's folder. `load(path).policy` is the trained policy.
+
+    With the path of the run's `best/` or of a checkpoint, it is that policy.
+    """
     return Run(path, plugins=plugins, **objects)
 
 
-def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resume: bool) -> Path:
+def _train(
+    config: Config, stem: Path, folder: Path | None, *, quiet: bool, resume: bool, changes: Sequence[Change] = ()
+) -> Path:
     display = Display(Vocabulary.of(config.components().values()), quiet=quiet)
     setup = Setup(config, display.say)
     processes = setup.processes
@@ -76,27 +80,13 @@ def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resu
                 stack.enter_context(claimed(folder, new=not resume))
         folder = processes.gather(folder)[0]
         assert folder is not None
-        display.show_config(config.shown_tables())
+        display.show_config(config.notable_tables())
+        display.say(f"All options go into {folder / 'config.toml'}.")
         for kind in config.unused:
             display.say(f"The {kind} table is left out: nothing in this run uses it.")
         for problem in config.registry.problems:
             display.say(problem)
         stop = stack.enter_context(StopRequests(display.say))
         stack.enter_context(setup.started())
-        Trainer(setup, folder, display, stop).train(resume=resume)
+        Trainer(setup, folder, display, stop, changes).train(resume=resume)
     return folder
-
-
-def _refuse_changes(saved: Any, now: Any, changeable: list[str], key: str = "") -> None:
-    if key in changeable or saved == PYTHON_OBJECT:
-        return
-    if isinstance(saved, list) and isinstance(now, list | tuple) and len(saved) == len(now):
-        saved, now = dict(enumerate(saved)), dict(enumerate(now))
-    if isinstance(saved, dict) and isinstance(now, dict):
-        tables: RawConfig = now
-        for name, value in saved.items():
-            _refuse_changes(value, tables.get(name), changeable, f"{key}.{name}".lstrip("."))
-    elif saved != now and repr(saved) != repr(now):  # NaN is unequal to itself
-        raise UserError(
-            f"A resume cannot change {key} (from {saved!r:.60} to {now!r:.60}). It can change: {', '.join(changeable)}."
-        )

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from alignrl.config.settings import Settings
 from alignrl.report.vocabulary import Vocabulary
+from alignrl.run.run import BEST
 from alignrl.system.terminal import console, one_line, printable
 
 MAX_PLAIN_LINES = 100
@@ -41,7 +42,7 @@ class Display:
         self.say(f"{'run':<10} {options(settings)}")
         for kind in [key for key in tables if key not in settings]:
             for table in tables[kind] if isinstance(tables[kind], list) else [tables[kind]]:
-                self.say(f"{kind:<10} {table['name']}  {options(table)}")
+                self.say(f"{kind:<10} {table['name']}  {options(table)}".rstrip())
 
     @contextmanager
     def progress(self, done: int, total: int) -> Iterator[None]:
@@ -68,12 +69,25 @@ class Display:
         elif pace > 1 or iteration % math.ceil(self._total / MAX_PLAIN_LINES) == 0 or iteration == self._total:
             self.say(f"iteration {iteration}/{self._total}  {status}")
 
+    def show_validation(self, line: Mapping[str, Any], *, is_best: bool) -> None:
+        remarks = ["on training prompts"] * (line["source"] == "training") + ["the best so far"] * is_best
+        ending = f"  ({', '.join(remarks)})" if remarks else ""
+        self.say(f"validation {line['iteration']}/{self._total}  {_headline(line, self.vocabulary)}{ending}")
+
+    def _show_best(self, best: Mapping[str, Any], folder: Path) -> None:
+        self.say(f"\nbest, on fresh samples: {_headline(best, self.vocabulary)}")
+        if "last" in best:
+            self.say(f"last, on the same ones: {_headline(best['last'], self.vocabulary)}")
+        self.say(f"Validation peaked at iteration {best['iteration']}. That model is in {folder / BEST}")
+
     def show_summary(self, summary: Mapping[str, Any], folder: Path) -> None:
         stages = {"before": summary["before"], "after": summary} if "before" in summary else {"result": summary}
         for stage, result in stages.items():
             self.say(f"\n{stage}: {_headline(result, self.vocabulary)}")
             for sample in result.get("samples", [])[:SHOWN_SAMPLES]:
                 self.say(f"  {one_line(sample['prompt'])[-100:]} ▸{one_line(sample['completion']):.300}")
+        if "best" in summary:
+            self._show_best(summary["best"], folder)
         if "evaluated_on" in summary:
             self.say(f"\nEvaluated on {summary['evaluated_on']}.")
         self.say(f"Saved in {folder}")

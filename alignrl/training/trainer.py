@@ -2,27 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from alignrl.config.raw import to_toml
 from alignrl.config.relocation import record_origin
-from alignrl.interfaces.state import State
 from alignrl.report import REPORT, save_report
 from alignrl.report.comparison import is_number
-from alignrl.run.checkpoints import FORMAT_VERSION
+from alignrl.run.checkpoints import Checkpoint
 from alignrl.run.folder import Logs
 from alignrl.run.provenance import Inputs, library_versions
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
-from alignrl.run.storage import Storage
+from alignrl.run.storage import Storage, restore
 from alignrl.system.allocator import release_memory
 from alignrl.system.errors import RewardError, RunError, Stopped, UserError, describe
 from alignrl.system.files import plain, write_json, write_text
 from alignrl.system.stopping import StopRequests
+from alignrl.training.best import BestModel
+from alignrl.training.changes import Change, described
 from alignrl.training.display import Display
+from alignrl.training.validation import Validator, seeded
 
 CHECKPOINT_SECONDS = 300
 
@@ -30,10 +32,13 @@ CHECKPOINT_SECONDS = 300
 class Trainer:
     """One stretch of training in a claimed folder, from the start or from the newest checkpoint."""
 
-    def __init__(self, setup: Setup, folder: Path, display: Display, stop: StopRequests) -> None:
+    def __init__(
+        self, setup: Setup, folder: Path, display: Display, stop: StopRequests, changes: Sequence[Change] = ()
+    ) -> None:
         self.setup, self.folder, self.display, self.stop = setup, folder, display, stop
         self.processes, self.settings = setup.processes, setup.settings
         self.inputs, self.storage = Inputs(setup), Storage(setup, folder)
+        self.validator, self.best, self.changes = Validator(setup), BestModel(self.storage), changes
         for reward in setup.rewards:
             vars(reward)["score"] = self.stop.droppable(reward.score)
         self.iteration = self.saved_iteration = 0
@@ -50,6 +55,8 @@ class Trainer:
                 self._iterate()
                 self._save_result()
             self._write_summary()
+            if not self._stays_extendable:
+                self.storage.drop_checkpoints()
             self._report()
             self._emit("alignrl_run_finished")
             if self.processes.is_main:
@@ -57,6 +64,8 @@ class Trainer:
         except RewardError as error:
             raise RewardError(f"{error}\nOnce that is fixed, go on with: alignrl resume {self.folder}") from error
         except Stopped:
+            if not self.settings.keep_checkpoints:
+                raise KeyboardInterrupt(f"Stopped after iteration {self.iteration}. Checkpoints are off.") from None
             saved = "and saved" if self.saved_iteration == self.iteration else "with no new checkpoint"
             raise KeyboardInterrupt(
                 f"Stopped {saved} after iteration {self.iteration}. Go on with: alignrl resume {self.folder}"
@@ -77,31 +86,35 @@ class Trainer:
             self.setup.say("Evaluating the starting policy.")
             self.before = measure(self.setup)
         if saved is not None:
-            if saved.version < FORMAT_VERSION:
-                self._migrate(saved.state["components"], saved.version)
-            self._restore(saved.state)
-            self._open_folder(saved.state["logs"])
+            self._resume_from(saved)
+        self.best.checkpointed(self.validator.standing.best)
+        self.validator.plan()
 
-    def _migrate(self, states: dict[str, State], version: int) -> None:
-        components = self.setup.config.components()
-        for key in components:  # its kind may be newer than the checkpoint
-            states.setdefault(key, {})
-        for component in components.values():
-            component.migrate(states, version)
-
-    def _restore(self, state: State) -> None:
+    def _resume_from(self, saved: Checkpoint) -> None:
+        state = saved.state
         self.iteration = self.saved_iteration = state["iteration"]
         self.converged, self.notes = state["converged"], state.get("notes", [])
-        for key, component in self.setup.config.components().items():
-            component.load_state(state["components"][key])
+        restore(self.setup, saved)
+        if "validation" in state:
+            self.validator.load_state(state["validation"])
         self.setup.say(f"Resuming after iteration {self.iteration}.")
         then, now = ((figures or {}).get("reward", math.nan) for figures in (state["before"], self.before))
-        if is_number(then) and is_number(now) and abs(now - then) > 1e-3 * abs(then) + 1e-6:
+        if has_moved := is_number(then) and is_number(now) and abs(now - then) > 1e-3 * abs(then) + 1e-6:
             self.notes.append(
                 f"At the resume after iteration {self.iteration}, the starting policy scored {now:.4g}, where it had "
                 f"scored {then:.4g}. If the reward or the task was changed, the earlier metrics are by the old one."
             )
             self.setup.say(self.notes[-1])
+        if has_moved or self.changes:
+            self._judge_best_again(saved)
+        self._open_folder(state["logs"])
+
+    def _judge_best_again(self, saved: Checkpoint) -> None:
+        """Later models must be compared with it by the reward or the loss as that is now."""
+        standing = self.validator.standing
+        if standing.best is not None and (standing.best == self.iteration or self.best.load(standing.best)):
+            standing.merit = self.setup.algorithm.merit(self.validator.validate())
+            restore(self.setup, saved)
 
     def _open_folder(self, log_sizes: dict[str, int]) -> None:
         def write() -> None:
@@ -109,6 +122,10 @@ class Trainer:
             write_text(self.folder / "config.toml", to_toml(self.setup.config.tables()))
             record_origin(self.folder)
             self.logs, self.run = Logs(self.folder, log_sizes), Run(self.folder)
+            for change in self.changes:
+                line = {"iteration": self.iteration} | change._asdict()
+                self.logs.append("changes.jsonl", [line])
+                self.setup.say(described(line))
 
         self._on_main(write)
         self.needs_report = True
@@ -117,15 +134,51 @@ class Trainer:
         total, every = self.settings.iterations, self.settings.checkpoint_every
         last_saved = time.monotonic()
         with self.display.progress(self.iteration, total):
-            while self.iteration < total and not self.converged:
+            self._validate_if_due()  # the run may have been stopped during it
+            while not self._is_over:
+                if self.validator.standing.best == self.iteration:  # saved only now, as the last model needs no copy
+                    self.best.save(self.iteration)
                 self._one_iteration()
                 self._stop_if_asked()
+                self._validate_if_due()
                 overdue = time.monotonic() - last_saved > CHECKPOINT_SECONDS
                 is_due = self.iteration % every == 0 if every else self._on_any_process(overdue)
-                if is_due and self.iteration < total and not self.converged:
+                if is_due and not self._is_over:
                     self._checkpoint()
                     last_saved = time.monotonic()
                     self._stop_if_asked()
+        if self._has_stopped_early:
+            self.setup.say(
+                f"Stopping early: the last {self.validator.standing.without_gain} validations showed no gain. "
+                "A resume with patience=none, or with a larger patience, goes on."
+            )
+
+    @property
+    def _is_complete(self) -> bool:
+        return self.iteration >= self.settings.iterations or self.converged
+
+    @property
+    def _has_stopped_early(self) -> bool:
+        return self.validator.is_out_of_patience and not self._is_complete
+
+    @property
+    def _is_over(self) -> bool:
+        return self._is_complete or self._has_stopped_early
+
+    @property
+    def _stays_extendable(self) -> bool:
+        return self.settings.keep_checkpoints > 0 and not self.settings.drop_checkpoints
+
+    def _validate_if_due(self) -> None:
+        if not self.validator.is_due(self.iteration, is_last=self._is_over):
+            return
+        line, standing = {"iteration": self.iteration} | self.validator.validate(), self.validator.standing
+        with self.stop.saving():
+            self._on_main(lambda: self.logs.append("validation.jsonl", [line]))
+            standing.record(self.iteration, self.setup.algorithm.merit(line))
+        self.display.show_validation(line, is_best=standing.best == self.iteration)
+        self._emit("alignrl_validation_finished", metrics=line)
+        self._stop_if_asked()
 
     def _on_any_process(self, condition: bool) -> bool:
         return any(self.processes.gather(condition))
@@ -159,7 +212,7 @@ class Trainer:
         self.is_mid_iteration = False
 
     def _checkpoint(self) -> None:
-        if self.iteration == self.saved_iteration:
+        if self.iteration == self.saved_iteration or not self.settings.keep_checkpoints:
             return
         with self.stop.saving():
             state = {
@@ -167,10 +220,12 @@ class Trainer:
                 "converged": self.converged,
                 "before": self.before,
                 "notes": self.notes,
+                "validation": self.validator.state(),
                 "logs": self.logs.sizes() if self.processes.is_main else {},
             }
             if self.storage.save_checkpoint(state):
                 self.saved_iteration = self.iteration
+                self.best.checkpointed(self.validator.standing.best)
 
     def _last_checkpoint(self) -> None:
         """Its failure must cost neither the result nor the error that ends the run."""
@@ -188,7 +243,8 @@ class Trainer:
         release_memory()  # training's spare memory is in pieces too small for a model that evaluation may load
         with self.stop.saving():
             self.storage.export(self._provenance)
-            self._last_checkpoint()
+            if self._stays_extendable:
+                self._last_checkpoint()
         self._stop_if_asked()
 
     @contextmanager
@@ -208,11 +264,15 @@ class Trainer:
 
     def _write_summary(self) -> None:
         summary = measure(self.setup) | self._provenance
+        if best := self.best.finish(self.validator.standing.best, summary):
+            summary["best"] = best
         release_memory()
+        if self._has_stopped_early:
+            summary["stopped_early"] = True
         if self.before is not None:
             summary["before"] = self.before
-        if self.notes:
-            summary["notes"] = self.notes
+        if notes := [*self.notes, *map(described, self.run.changes if self.processes.is_main else [])]:
+            summary["notes"] = notes
         summary["versions"] = library_versions()
         self._on_main(lambda: write_json(self.folder / "summary.json", summary))
 
@@ -238,6 +298,4 @@ class Trainer:
 
 def measure(setup: Setup) -> dict[str, Any]:
     """The current policy's evaluation, with the same random numbers every time."""
-    setup.reseed("evaluation", setup.processes.rank)
-    result: dict[str, Any] = plain(setup.algorithm.evaluate())
-    return result
+    return seeded(setup, setup.algorithm.evaluate)

@@ -49,6 +49,8 @@ class DQN(DQNOptions, Algorithm):
     name = "dqn"
     needs = {Need.ENVIRONMENT, Need.CRITIC}
     evaluates_start = True
+    headline_options = {"learning_rate", "batch_size"}
+    adjustable = {"learning_rate", "schedule", "decay_iterations", "warmup"}
 
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         # At a constant rate the greedy policy swings to the end. The fall has a fixed length, so a run can be extended.
@@ -179,6 +181,12 @@ class DQN(DQNOptions, Algorithm):
 
     def evaluate(self) -> Metrics:
         return self.task.assess(self.action_values, self.choice, greedy=True)
+
+    def validation_cost(self) -> float:
+        return self.task.evaluation_size() / self.steps_per_iteration
+
+    def policy_state(self) -> State:
+        return {"task": self.task.state(), "value": self.value.state()}
 
     def _policy(self) -> Policy:
         task, is_plain = self.task, type(self.value).predict is Value.predict

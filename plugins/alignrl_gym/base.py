@@ -295,6 +295,9 @@ class EnvTask(Task):
     def evaluate(self) -> Metrics:
         return self.assess(self.outputs, self.distribution, greedy=self.eval_greedy)
 
+    def evaluation_size(self) -> int:
+        return self.eval_episodes * self.horizon
+
     def assess(self, outputs: Outputs, distribution: Distribution, *, greedy: bool) -> Metrics:
         """The metrics of the policy with these logits, means or action values, on environments of its own."""
         act = self.actor(outputs, distribution, None if greedy else self.run.rng("evaluation"))

@@ -25,6 +25,7 @@ class PolicyGradient(LoopOptions, Algorithm):
     parallel = True
     evaluates_start = True
     metric_labels = {"entropy": "nats a step", "explained_variance": "of the value's targets"}
+    headline_options = {"learning_rate", "batch_size", "group_size", "kl_coef"}
     adjustable = {
         *("learning_rate", "schedule", "decay_iterations", "warmup"),
         *("kl_coef", "kl_relative", "kl_target", "kl_adapt_rate", "stop_kl"),
@@ -135,6 +136,10 @@ class PolicyGradient(LoopOptions, Algorithm):
         if "logprobs" not in batch:
             copy_logprobs(batch, parts)
         return updates
+
+    def validation_cost(self) -> float | None:
+        size = self.run.task.evaluation_size()
+        return None if size is None else size / self.batch_size
 
     def state(self) -> State:
         critic = {} if self.critic is None else {"critic": self.critic.state()}

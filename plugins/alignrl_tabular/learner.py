@@ -24,6 +24,8 @@ MAX_ENTRIES = 10**9
 WORTH_COMPILING = 400_000
 """Python takes about as long over this many steps as numba does to compile a loop."""
 COPIES_PER_STEP = 10
+STEPS_PER_SOLVE = 10_000
+"""Scoring a policy exactly takes about as long as this many steps, however small the model is."""
 
 
 def annealed(first: float, final: float | None, half_life: float, episodes: Ints) -> Floats:
@@ -80,12 +82,12 @@ class Learner(TabularAlgorithm):
                 "Lower algorithm.runs, or use dqn on the gym task."
             )
         self.world: World = Simulator.of(self.mdp, self.start_distribution()) if self.mdp else self._open_world()
+        self._envs = self.world.envs if isinstance(self.world, EnvWorld) else None
         self.behavior_table = np.zeros((self.states, self.actions))
         self.tables, self.copied = {"steps": np.zeros((), np.int64)}, 0
 
     def _open_world(self) -> EnvWorld:
-        self._envs = self.task.open_envs(1, self.encode)
-        return EnvWorld(self._envs)
+        return EnvWorld(self.task.open_envs(1, self.encode))
 
     def close(self) -> None:
         if self._envs is not None:
@@ -191,6 +193,9 @@ class Predictor(Learner):
         errors = (self.estimates() - self.exact)[:, ~self.terminal]
         return {"value_error": np.sqrt(np.square(errors).mean(1)).mean()}
 
+    def merit(self, metrics: Metrics) -> None:
+        """A higher estimate is not a better one."""
+
     def evaluate(self) -> Metrics:
         """The result of prediction is the estimate, so that is what `values` and, with a model, `reward` hold."""
         figures = super().evaluate()
@@ -239,6 +244,19 @@ class Controller(Learner):
             else:
                 self.scored[key] = {"reward": self._sampled_figures(policy)["reward"]}
         return self.scored[key]
+
+    def validate(self) -> Metrics:
+        """Its scores are remembered apart, since they come from other random numbers than an evaluation's."""
+        remembered, self.scored = self.scored, {}
+        try:
+            return self._scores(self.result())
+        finally:
+            self.scored = remembered
+
+    def validation_cost(self) -> float:
+        """Each run's policy is scored. An episode is counted as one step, which is the least that it takes."""
+        work = STEPS_PER_SOLVE + self.task.evaluation_size() if self.mdp else self.task.eval_episodes
+        return work / self.episodes
 
     def evaluate(self) -> Metrics:
         figures, policies = super().evaluate(), self.preferences().argmax(-1)

@@ -86,6 +86,8 @@ def _require_coverage(learner: Learner, wanted: Flags, why: str) -> None:
 
 
 class OnPolicyControl(Controller, MonteCarlo):
+    adjustable = {"alpha"}
+
     alpha: Annotated[float, Field(gt=0, le=1)] | None = None
     """A constant step size, which forgets the returns of earlier policies. When unset, all returns count alike."""
 

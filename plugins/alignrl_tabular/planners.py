@@ -63,6 +63,15 @@ class Planner(TabularAlgorithm):
             raise planning.not_converged(self.plan, "Go on with `alignrl resume DIR iterations=N`, for a larger N.")
         super().export(folder)
 
+    def validate(self) -> Metrics:
+        """Until a method has a policy, this scores the one that is greedy in its values."""
+        plan = self.plan
+        policy = planning.greedy_policy(self.model, plan.values) if plan.policy is None else self.result()
+        return exact_figures(self.model, policy)
+
+    def merit(self, metrics: Metrics) -> None:
+        """Only the plan that has converged is a result."""
+
     def evaluate(self) -> Metrics:
         """`values` are the policy's, by a linear solve, and `estimates` are what the method arrived at."""
         return exact_figures(self.model, self.result()) | {"estimates": self.plan.values}
@@ -86,6 +95,9 @@ class PolicyEvaluation(Planner):
             return replace(plan, values=state_values(mdp, self.target), done=True, iterations=1)
 
         return first, solve if self.method == "solve" else sweep
+
+    def validate(self) -> Metrics:
+        return self.evaluate()
 
     def result(self) -> Floats:
         return self.target

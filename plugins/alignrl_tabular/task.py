@@ -113,6 +113,10 @@ class MDPTask(EnvTask):
             return super().assess(outputs, distribution, greedy=greedy) | policy_figures(policy, self.decode.first)
         return exact_figures(self.mdp, policy)
 
+    def evaluation_size(self) -> int:
+        """An exact score reads each of the model's outcomes, as a step reads one."""
+        return super().evaluation_size() if self.mdp is None else len(self.mdp.outcomes.state)
+
     def fingerprints(self) -> dict[str, str]:
         if self.mdp is None:
             return {}

@@ -14,6 +14,8 @@ from alignrl_tabular.learner import EpsilonGreedy, OffPolicy, Predictor, anneale
 
 
 class StepSize(Options):
+    adjustable = {"alpha", "final_alpha", "alpha_half_life"}
+
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.1
     """α: the share of each error that an estimate moves by."""
     final_alpha: Probability | None = None

@@ -1,6 +1,8 @@
 """Writing text as an MDP: the state is the text so far, and the action is the next token. This file only wires."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Any, get_args
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 import alignrl
 from alignrl import Batch, Component, Metrics, Need, Rollout, Scores, Setup, State, Task, UserError
 from alignrl_text.corpus import CORPUS, Corpus
+from alignrl_text.data import selected
 from alignrl_text.data.splits import NO_HASHES, load_trained
 from alignrl_text.model.sequences import Sequences
 from alignrl_text.options import TextOptions
@@ -39,7 +42,8 @@ class TextTask(TextOptions, Task):
     name = "text"
     algorithm = "ppo"
     parallel = True
-    adjustable = {"check_memory", "gradient_checkpointing", "micro_batch_tokens"}
+    headline_options = {"lora", "max_new_tokens"}
+    adjustable = {"check_memory", "export_precision", "gradient_checkpointing", "micro_batch_tokens"}
     provides = {
         CORPUS,
         Need.TEXT,
@@ -98,6 +102,7 @@ class TextTask(TextOptions, Task):
 
         self.run, self.samples = run, Need.ROLLOUTS in run.needs
         alignrl.use_huge_pages()
+        self._export_if_checkpoint()
         if self.check_memory:
             with run.processes.together():
                 check_memory(self, run)
@@ -111,6 +116,12 @@ class TextTask(TextOptions, Task):
         renderer, rows = corpus.renderer, corpus.split.train
         shown = renderer.tokenizer.decode(renderer.encode(rows[:1])[0])[-SHOWN_PROMPT_CHARACTERS:]
         run.say(f"{len(rows)} training prompts. The model sees the first as:\n{shown!r}")
+
+    def _export_if_checkpoint(self) -> None:
+        """The config then names the export, which outlasts the checkpoint."""
+        if isinstance(self.model, str) and os.path.isfile(f"{self.model}/state.json"):  # noqa: PTH113 - it never raises
+            self.model = str(alignrl.Run(self.model).model_folder)
+            self.run.say(f"task.model is a checkpoint. The run starts from its export, {self.model}.")
 
     def collect(self, iteration: int, batch_size: int, group_size: int) -> Rollout:
         return self.collect_from(iteration, self.rollouts.cursor.take(iteration, batch_size // group_size), group_size)
@@ -138,6 +149,22 @@ class TextTask(TextOptions, Task):
         from alignrl_text.sampling.evaluation import evaluate_on
 
         return evaluate_on(self.rollouts, self.corpus.split.held_out, self.eval_samples)
+
+    @contextmanager
+    def validating(self) -> Iterator[str]:
+        """It takes the rows from their other end, so that with enough of them it shares none with an evaluation."""
+        from alignrl_text.model.network import replaced
+
+        split = self.corpus.split
+        try:
+            with replaced(split, held_out=selected(split.held_out, np.arange(len(split.held_out))[::-1])):
+                yield "held-out" if split.holds_out else "training"
+        finally:
+            if self.samples:
+                self.policy.release_spare_reference()
+
+    def evaluation_size(self) -> int:
+        return self.eval_samples
 
     def parameters(self) -> list[nn.Parameter]:
         return self.policy.parameters()

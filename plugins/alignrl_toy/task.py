@@ -83,6 +83,9 @@ class ToyTask(TextTask):
             sums[rows] = score(self.everything.select(rows)).cpu().double().sum(1)
         return sums.view(len(PROMPTS), -1)
 
+    def evaluation_size(self) -> int:
+        return self.eval_samples + len(self.episodes)
+
     def evaluate(self) -> Metrics:
         """`optimality` is the share of the gap between the start's objective and the optimum that is now closed."""
         sampled = super().evaluate()

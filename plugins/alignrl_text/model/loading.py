@@ -61,6 +61,8 @@ def _cause(error: Exception, source: Any, key: str) -> str:
         )
     if os.path.exists(os.path.join(source, "config.toml")):  # noqa: PTH110, PTH118 - Path raises on a very long name
         return f"That is a run's folder. A finished run's model is in {Path(source, 'model')}."
+    if os.path.exists(os.path.join(source, "state.json")):  # noqa: PTH110, PTH118
+        return f"That is a checkpoint. Make a model folder of it with: alignrl export {source}"
     if not os.path.exists(source) and re.search("not a local folder|couldn't connect|Repo id must", text):  # noqa: PTH110
         return f"It is not a folder here, and the hub did not give it. Check the spelling. {reason}"
     return reason
@@ -180,8 +182,14 @@ def context_length(config: Any, tokenizer: Any = None) -> int:
     return min([MAX_REAL_CONTEXT, *(int(limit) for limit in limits if limit and limit > 0)])
 
 
-def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
-    """Write an ordinary Hugging Face folder."""
+def save_model(
+    model: Any,
+    tokenizer: Any,
+    folder: Path,
+    weights: dict[str, torch.Tensor] | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Write an ordinary Hugging Face folder. `weights` take the place of the model's own, and are in `dtype`."""
     generation = getattr(model, "generation_config", None)
     with quiet():
         # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
@@ -190,6 +198,10 @@ def save_model(model: Any, tokenizer: Any, folder: Path, weights: dict[str, torc
             model.save_pretrained(folder, state_dict=weights)
         finally:
             model.generation_config = generation
+        if dtype != torch.float32:  # transformers has recorded that of the model's own weights
+            config = copy.deepcopy(model.config)
+            config.dtype = config.get_text_config().dtype = dtype
+            config.save_pretrained(folder)
         if generation is not None:
             generation.to_json_file(folder / "generation_config.json")
         tokenizer.save_pretrained(folder)

@@ -1,12 +1,15 @@
 """LoRA adapters, through peft: adding, loading, switching off and merging them."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -51,7 +54,7 @@ def add_lora(model: Any, options: ModelOptions, tokens: Sequence[int] = ()) -> A
 
     The embeddings of `tokens` are trained too.
     """
-    from peft import LoraConfig, LoraModel
+    from peft import LoraConfig, PeftModel
 
     assert options.lora is not None
     alpha: Any = options.lora_alpha or 2 * options.lora
@@ -62,7 +65,7 @@ def add_lora(model: Any, options: ModelOptions, tokens: Sequence[int] = ()) -> A
     if tokens:
         config.trainable_token_indices = {name: list(tokens) for name in _unadapted_embeddings(model, config)} or None
     try:
-        return LoraModel(model, config, "default").eval()
+        return PeftModel(model, config).eval()
     except ValueError as error:
         raise UserError(f"task.lora_targets does not fit the model: {error}") from error
 
@@ -97,6 +100,32 @@ def with_saved_adapter(model: Any, source: str) -> Any:
             weight = model.get_submodule(name).weight.data
             weight[rows:] = weight[:rows].mean(0)
     return PeftModel.from_pretrained(model, source)
+
+
+def save_adapter(adapted: Any, model: Any, source: Any, folder: Path) -> None:
+    """Write what `PeftModel.from_pretrained` needs to turn the starting model, `source`, into `model`.
+
+    `adapted` is peft's handle on the model, or on its trunk alone if it has a head that is trained in full.
+    """
+    from peft import get_peft_model_state_dict
+
+    active, root = adapted.active_adapter, "base_model.model."
+    config = copy.deepcopy(adapted.peft_config[active])
+    trunk = next(f"{name}.".lstrip(".") for name, layer in model.named_modules() if layer is unwrapped(adapted))
+    own = get_peft_model_state_dict(adapted, adapter_name=active, save_embedding_layers=False)
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    in_full = {name: weight for name, weight in trained.items() if active not in name.split(".")}
+    weights = {root + trunk + name.removeprefix(root): weight for name, weight in own.items()}
+    weights |= {root + name: weight for name, weight in in_full.items()}
+    if trunk:
+        config.target_modules = {trunk + name for name in adapted.base_model.targeted_module_names}
+        config.modules_to_save = sorted({name.partition(".")[0] for name in in_full if not name.startswith(trunk)})
+    config.task_type = "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
+    config.base_model_name_or_path = source if isinstance(source, str) else model.name_or_path or None
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    tensors = {name: weight.detach().cpu().contiguous().clone() for name, weight in weights.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def merged(model: Any, *, untie: bool = True) -> Any:

@@ -105,7 +105,7 @@ class Network(nn.Module):
 
 
 @contextmanager
-def replaced(module: nn.Module, **attributes: Any) -> Iterator[None]:
+def replaced(module: object, **attributes: Any) -> Iterator[None]:
     """Give a module other settings for a while, such as the `dtype` that it computes in."""
     before = {name: getattr(module, name) for name in attributes}
     vars(module).update(attributes)

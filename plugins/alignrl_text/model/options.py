@@ -1,6 +1,6 @@
 """The options of a model that is trained."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -30,6 +30,8 @@ class ModelOptions(Options):
     """Recompute each layer in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tokens in one pass. It changes memory and speed, not results. When unset, sized from the model."""
+    export_precision: Literal["fp32", "bf16"] = "fp32"
+    """What the exported weights are stored in. `bf16` halves their size, and rounds away the smallest changes."""
     check_memory: bool = True
     """Refuse a model whose estimated memory is more than is free, before loading it."""
 

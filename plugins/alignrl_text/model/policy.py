@@ -127,6 +127,11 @@ class Policy(Trainable):
     def frozen_copies(self) -> Sequence[nn.Module]:
         return [self._reference] if Need.REFERENCE in self.run.needs and not self.options.lora else []
 
+    def release_spare_reference(self) -> None:
+        """If only an evaluation's KL has loaded the reference, give its memory back to training."""
+        if not self.frozen_copies():
+            vars(self).pop("_reference", None)
+
     def check_tokens(self, texts: Iterable[Ids]) -> None:
         """Refuse a token that the model has no embedding for. The texts are read only if the tokenizer has some."""
         rows = self._embedding_rows

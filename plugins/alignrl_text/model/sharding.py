@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from alignrl import full_tensor
@@ -33,10 +34,15 @@ def shard(network: Any, processes: int) -> None:
         sharded.set_force_sum_reduction_for_comms(True)
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """A sharded model's `state_dict` in full, with tied weights still tied. Every process must call this."""
+def full_state_dict(model: nn.Module, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """A model's `state_dict` in full, with its weights in `dtype` and still tied. Every process must call this."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+        return full_tensor(tensor).to("cpu", dtype if is_weight else tensor.dtype)
+
     tensors = model.state_dict(keep_vars=True)
-    full = {id(tensor): full_tensor(tensor).cpu() for tensor in tensors.values()}
+    full = {id(tensor): whole(tensor) for tensor in tensors.values()}
     return {name: full[id(tensor)] for name, tensor in tensors.items()}
 
 

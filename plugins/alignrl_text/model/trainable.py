@@ -17,7 +17,7 @@ from alignrl_text.data.splits import save_trained
 from alignrl_text.model.budget import default_token_budget
 from alignrl_text.model.fast.linear import narrow_frozen_weights
 from alignrl_text.model.loading import save_model
-from alignrl_text.model.lora import merged, unwrapped
+from alignrl_text.model.lora import is_adapted, merged, save_adapter, unwrapped
 from alignrl_text.model.network import replaced
 from alignrl_text.model.precision import exact_matmuls
 from alignrl_text.model.sharding import full_state_dict, shard, transformer_blocks
@@ -94,16 +94,22 @@ class Trainable(ABC):
             yield
 
     def export(self, folder: Path) -> None:
-        """Write an ordinary Hugging Face folder, with any adapter merged in. Every process must call this."""
-        model, weights = self.network.model, None
+        """Write an ordinary Hugging Face folder, with any adapter merged in, and also by itself in `adapter/`.
+
+        Every process must call this.
+        """
+        model, tokenizer, is_main = self.network.model, self.corpus.renderer.tokenizer, self.run.processes.is_main
         if self.options.trains_adapter or not all(weight.requires_grad for weight in model.parameters()):
             # Frozen weights may be in bf16 by now, so the trained ones go into a fresh copy of the start.
             model, adapted = self._trained_copy()
+            if is_main and is_adapted(adapted):
+                save_adapter(adapted, model, self.options.model, folder / "adapter")
+                tokenizer.save_pretrained(folder / "adapter")
             merged(adapted)
-        elif self.run.sharded:
-            weights = full_state_dict(model)
-        if self.run.processes.is_main:
-            save_model(model, self.corpus.renderer.tokenizer, folder, weights)
+        is_as_held = self._export_dtype == torch.float32 and not self.run.sharded
+        weights = None if is_as_held else full_state_dict(model, self._export_dtype)
+        if is_main:
+            save_model(model, tokenizer, folder, weights, self._export_dtype)
             save_trained(self.corpus.split.trained, folder)
 
     def _trained_copy(self) -> tuple[Any, Any]:
@@ -117,8 +123,12 @@ class Trainable(ABC):
         model.load_state_dict(trained, strict=False)
         return model, adapted
 
+    @property
+    def _export_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.options.export_precision == "bf16" else torch.float32
+
     def export_size(self) -> int:
-        return 4 * sum(weight.numel() for weight in self.network.parameters())
+        return self._export_dtype.itemsize * sum(weight.numel() for weight in self.network.parameters())
 
     def adopt(self, folder: Path) -> None:
         """Put an exported model in the network's place, for evaluation."""

@@ -16,6 +16,8 @@ class DPO(LanguageStage, Pairwise):
 
     name = "dpo"
     needs = {*LanguageStage.needs, Need.REFERENCE}
+    headline_options = {"beta"}
+    adjustable = {*LanguageStage.adjustable, "beta"}
     lora_learning_rate = 5e-5
 
     learning_rate: NonNegativeFloat = 5e-6

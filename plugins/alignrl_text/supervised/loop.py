@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 FEW_ITERATIONS = 100
 MOST_DEFAULT_EPOCHS = 3
+FORWARD_SHARE = 0.5
+"""A forward pass is at most this share of a training step's work."""
 LEFT_OUT = {
     "too_long": "are too long",
     "identical": "are identical pairs",
@@ -44,6 +46,8 @@ class Supervised(OptimizerOptions, Algorithm):
     parallel = True
     evaluates_start = True
     headline_metrics: ClassVar[Sequence[str]] = ("loss",)
+    headline_options = {"learning_rate", "batch_size"}
+    adjustable: ClassVar[Set[str]] = {"learning_rate", "schedule", "decay_iterations", "warmup"}
     columns: ClassVar[tuple[str, ...]]
     """The columns that hold a row's completions."""
     lora_learning_rate: ClassVar[float]
@@ -56,6 +60,9 @@ class Supervised(OptimizerOptions, Algorithm):
     run makes 1 pass, or up to 3 if it needs them to reach 100 iterations."""
     max_tokens: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion; see `task.long_prompts`. When unset, the model's context."""
+    validation_rows: PositiveInt = 256
+    """The most rows in a validation. It takes at most half of the held-out rows, and the best model is then scored
+    on the others."""
 
     @abstractmethod
     def prepare(self) -> "Trainable":
@@ -72,8 +79,8 @@ class Supervised(OptimizerOptions, Algorithm):
     def units(self, examples: Sequence[Example]) -> int:
         return len(examples)
 
-    def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
-        """Further metrics for an evaluation, from those of `held_out`."""
+    def derived(self, examples: Sequence[Example], means: Metrics, per_example: PerExample) -> Metrics:
+        """Further metrics for an evaluation, from those of its examples."""
         return {}
 
     def shaped(self, row: Row) -> Row:
@@ -179,10 +186,40 @@ class Supervised(OptimizerOptions, Algorithm):
 
     def evaluate(self) -> Metrics:
         with self.model.in_fp32():
-            means, per_example = self._measure(self.held_out, learn=False)
-        means |= self.derived(means, per_example)
+            means = self._figures(self.held_out)
         rows = {"trained": len(self.examples), "evaluated": len(self.held_out), **self.counts}
         return {**means, "evaluated_on": self.corpus.split.description.replace("prompts", "rows"), "rows": rows}
+
+    def _figures(self, examples: Sequence[Example]) -> Metrics:
+        means, per_example = self._measure(examples, learn=False)
+        return means | self.derived(examples, means, per_example)
+
+    @property
+    def _validated_rows(self) -> int:
+        return min(self.validation_rows, math.ceil(len(self.held_out) / 2))
+
+    def validate(self) -> Metrics:
+        """In the precision of training, and with no completions, so that it is cheap."""
+        return self._figures(self.held_out[: self._validated_rows])
+
+    def validation_cost(self) -> float:
+        return FORWARD_SHARE * self._validated_rows / self.rows_per_step
+
+    def merit(self, metrics: Metrics) -> float | None:
+        return None if metrics["loss"] is None else -float(metrics["loss"])
+
+    def evaluate_on_unseen(self) -> Metrics | None:
+        """No more rows than a validation takes, so that this costs no more."""
+        if not (unseen := self.held_out[self._validated_rows :][: self._validated_rows]):
+            return None
+        with self.model.in_fp32():
+            return self._figures(unseen) | {"evaluated_on": f"{len(unseen)} rows that validation did not use"}
+
+    def policy_state(self) -> State:
+        return self.model.state()
+
+    def load_policy_state(self, state: State) -> None:
+        self.model.load_state(state)
 
     def export(self, folder: Path) -> None:
         self.model.export(folder)

@@ -76,6 +76,6 @@ class Pairwise(Supervised):
             raise UserError(f"The preference loss '{component.name}' must return one number for each pair.")
         return losses
 
-    def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
-        prompts = row_hashes([example[0].row for example in self.held_out])[1].tolist()
+    def derived(self, examples: Sequence[Example], means: Metrics, per_example: PerExample) -> Metrics:
+        prompts = row_hashes([example[0].row for example in examples])[1].tolist()
         return {"accuracy_interval": mean_interval(per_example["accuracy"].tolist(), prompts, share=True)}

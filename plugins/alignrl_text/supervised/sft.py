@@ -60,5 +60,5 @@ class SFT(LanguageStage):
     def metrics(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         return {"loss": -self.policy.score(sequences_of(examples)).logprobs.sum(1)}
 
-    def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
+    def derived(self, examples: Sequence[Example], means: Metrics, per_example: PerExample) -> Metrics:
         return {"perplexity": math.exp(min(means["loss"], math.log(sys.float_info.max)))}

@@ -1,0 +1,95 @@
+"""Turning a checkpoint into a model folder."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from safetensors import SafetensorError
+
+from alignrl.config.resolve import configure
+from alignrl.run.checkpoints import Checkpoints, read_checkpoint, stored_checksum
+from alignrl.run.provenance import PROVENANCE, Inputs
+from alignrl.run.run import EXPORT_PREFIX, Run
+from alignrl.run.setup import Setup
+from alignrl.run.storage import restore
+from alignrl.system.errors import RunError, UserError
+from alignrl.system.files import read_json, replacing_folder, write_json
+from alignrl.system.modes import default_modes
+
+
+@default_modes()
+def export(
+    path: str | Path, /, *, out: str | Path | None = None, plugins: Sequence[Any] = (), **overrides: Any
+) -> Path:
+    """Write a checkpoint's policy as a folder like `model/`, and return that folder.
+
+    A run's folder stands for its newest checkpoint. Without `out`, the folder is the run's `model-NNNNNN`.
+    Pass again any object that `config.toml` could not hold.
+    """
+    run = Run(path)
+    if run.picked and not run.checkpoint:
+        raise UserError(f"{path} is an exported model already. Give a run's folder, or one of its checkpoints.")
+    checkpoint = run.checkpoint or next(iter(Checkpoints(run.path / "checkpoints").sizes()), None)
+    if checkpoint is None:
+        raise UserError(f"The run in {run.path} has no checkpoint to export.")
+    folder = _usual_folder(run, checkpoint) if out is None else Path(out).expanduser().absolute()
+    if out is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty. Choose another folder.")
+    _export_unless(lambda: False, run, checkpoint, folder, plugins, overrides)
+    return folder
+
+
+def exported(run: Run, checkpoint: Path, plugins: Sequence[Any], objects: dict[str, Any]) -> Path:
+    """The checkpoint's `model-NNNNNN`, which is written now unless it is there."""
+    folder = _usual_folder(run, checkpoint)
+
+    def is_there() -> bool:
+        return read_json(folder / PROVENANCE).get("checkpoint", "") == stored_checksum(checkpoint)
+
+    if not is_there():
+        _export_unless(is_there, run, checkpoint, folder, plugins, objects)
+    return folder
+
+
+def _usual_folder(run: Run, checkpoint: Path) -> Path:
+    return run.path / f"{EXPORT_PREFIX}{checkpoint.name}"
+
+
+def _export_unless(
+    is_done: Callable[[], bool],
+    run: Run,
+    checkpoint: Path,
+    folder: Path,
+    plugins: Sequence[Any],
+    overrides: dict[str, Any],
+) -> None:
+    """Several processes may ask at once, and the run may be writing its own model meanwhile."""
+    workplace = folder.with_name(f".{folder.name}.exporting")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not is_done():
+                with replacing_folder(workplace / "model") as partial:
+                    _write(run, checkpoint, partial, plugins, overrides)
+                shutil.rmtree(folder, ignore_errors=True)
+                (workplace / "model").rename(folder)
+    except (OSError, SafetensorError, RunError) as error:
+        raise UserError(f"Cannot export {checkpoint} to {folder}: {error}") from error
+    finally:
+        with suppress(OSError):
+            workplace.rmdir()
+
+
+def _write(run: Run, checkpoint: Path, folder: Path, plugins: Sequence[Any], overrides: dict[str, Any]) -> None:
+    saved, checksum = read_checkpoint(checkpoint), stored_checksum(checkpoint)
+    config = configure(run.path / "config.toml", plugins=plugins, **{"device": "cpu"} | overrides)
+    with Setup(config, alone=True).started() as setup:
+        inputs = Inputs(setup)
+        inputs.check_resume(run.path)
+        restore(setup, saved)
+        setup.algorithm.export(folder)
+    provenance = {"iterations": saved.state["iteration"], "inputs": inputs.digests, "checkpoint": checksum}
+    write_json(folder / PROVENANCE, provenance)
