@@ -24,7 +24,15 @@ def meaningful_weights(run):
 
 
 def assert_same_run(first, second):
+    assert_same_training(first, second)
+    assert first.summary == second.summary
+    assert first.validation == second.validation
+
+
+def assert_same_training(first, second):
+    """Whether or not either run validated."""
     assert untimed(first) == untimed(second)
     assert first.samples == second.samples
-    assert first.summary == second.summary
+    of_validation = dict.fromkeys(["best", "stopped_early"])
+    assert first.summary | of_validation == second.summary | of_validation
     assert_close(weights(first), weights(second), atol=0, rtol=0)

@@ -10,9 +10,11 @@ from typing import Any
 from alignrl.interfaces.component import Metrics
 from alignrl.interfaces.state import size_in_bytes
 from alignrl.run.checkpoints import Checkpoints, read_checkpoint
+from alignrl.run.provenance import PROVENANCE
 from alignrl.run.run import BEST
 from alignrl.run.storage import Storage
 from alignrl.system.errors import RunError
+from alignrl.system.files import read_json
 from alignrl.training.validation import seeded
 
 
@@ -53,7 +55,7 @@ class BestModel:
             with self.processes.together():
                 state = read_checkpoint(self.saved.path_of(iteration)).state
         except RunError as error:
-            self.setup.say(f"The best model, of iteration {iteration}, is lost: {error}")
+            self.setup.say(f"Cannot read the saved state of the best model, of iteration {iteration}: {error}")
             return False
         self.setup.algorithm.load_policy_state(state["policy"])
         return True
@@ -63,12 +65,19 @@ class BestModel:
         if best is not None and best != summary["iterations"]:
             algorithm = self.setup.algorithm
             last = seeded(self.setup, algorithm.evaluate_on_unseen)
-            if self.load(best) and self._export({"iterations": best, "inputs": summary["inputs"]}):
+            is_exported = self.load(best) and self._export({"iterations": best, "inputs": summary["inputs"]})
+            if is_exported or self._adopt_earlier_export(best):
                 figures = seeded(self.setup, algorithm.evaluate_on_unseen if last else algorithm.evaluate) or {}
                 return {"iteration": best} | figures | ({"last": last} if last else {})
         if self.processes.is_main:
             shutil.rmtree(self.folder, ignore_errors=True)  # an earlier finish may have left one
         return None
+
+    def _adopt_earlier_export(self, iteration: int) -> bool:
+        """An extended run may have lost the saved state, and still have `best/`."""
+        if is_there := read_json(self.folder / PROVENANCE).get("iterations") == iteration:
+            self.setup.algorithm.adopt(self.folder)
+        return bool(is_there)
 
     def _export(self, provenance: dict[str, Any]) -> bool:
         try:

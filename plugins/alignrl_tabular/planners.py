@@ -15,6 +15,7 @@ from alignrl_tabular import planning
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.base import TabularAlgorithm
 from alignrl_tabular.exact import start_value, state_values
+from alignrl_tabular.greedy import greedy_policy
 from alignrl_tabular.mdp import MDP
 from alignrl_tabular.planning import Method, Plan
 from alignrl_tabular.task import exact_figures
@@ -66,7 +67,7 @@ class Planner(TabularAlgorithm):
     def validate(self) -> Metrics:
         """Until a method has a policy, this scores the one that is greedy in its values."""
         plan = self.plan
-        policy = planning.greedy_policy(self.model, plan.values) if plan.policy is None else self.result()
+        policy = greedy_policy(self.model, plan.values) if plan.policy is None else self.result()
         return exact_figures(self.model, policy)
 
     def merit(self, metrics: Metrics) -> None:

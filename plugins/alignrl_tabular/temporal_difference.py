@@ -1,6 +1,6 @@
 """Temporal-difference methods as algorithms. Chapter 6 of Sutton and Barto."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from alignrl_tabular.learner import EpsilonGreedy, OffPolicy, Predictor, anneale
 
 
 class StepSize(Options):
-    adjustable = {"alpha", "final_alpha", "alpha_half_life"}
+    adjustable: ClassVar[Set[str]] = {"alpha", "final_alpha", "alpha_half_life"}
 
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.1
     """α: the share of each error that an estimate moves by."""
