@@ -119,7 +119,8 @@ def test_the_defaults_are_the_recipes(recipe):
 @recipes
 def test_the_metrics_are_logged(recipe, tmp_path):
     tiny.save(tmp_path / "model", tiny.model())
-    row = {"prompt": "a b"} | {"dpo": {"chosen": " c", "rejected": " d"}, "sft": {"completion": " c"}}.get(recipe, {})
+    replies = {"dpo": {"chosen": " w7", "rejected": " w8"}, "sft": {"completion": " w7"}}
+    row = {"prompt": "w5 w6"} | replies.get(recipe, {})
     task = {"model": tmp_path / "model", "data": [row], "max_new_tokens": 2, "eval_samples": 2}
     run = alignrl.train(recipe, task=task, reward="length", iterations=1, out=tmp_path / "run", quiet=True)
     assert {name for _, ours in rows(recipe.upper(), "Metrics") for name in code(ours)} <= run.metrics[0].keys()

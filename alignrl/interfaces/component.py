@@ -33,7 +33,8 @@ class Component(Options):
     standalone: ClassVar[bool] = False
     """True if a run has this kind exactly when its config has a table for it, or a list of tables."""
     passive: ClassVar[bool] = False
-    """True if this kind only watches a run, as a logger does. It has no `state`, and a resume may add or change it."""
+    """True if this kind only watches a run, as a logger does. It has no `state`, and a resume may add or change it.
+    In a stored run's config it is not verified."""
     name: ClassVar[str]
     uses: ClassVar[Set[str]] = frozenset()
     """The kinds of component that it takes, besides those that its base classes and mixins take."""
@@ -45,6 +46,8 @@ class Component(Options):
     unbiased: ClassVar[bool] = False
     """A claim that `alignrl check` tests: given a perfect critic, its expected gradient is the true policy gradient.
     For a value: fitted to returns, it reaches the true values."""
+    headline_options: ClassVar[Set[str]] = frozenset()
+    """The options that a run's opening lines show even at their defaults. They add to those of the base classes."""
     headline_metrics: ClassVar[Sequence[str]] = ()
     """Its metrics that lead the progress line and a report, beside `reward`, `kl`, `length` and `loss`."""
     metric_labels: ClassVar[Mapping[str, str]] = {}

@@ -64,7 +64,7 @@ SUPERVISED = {
 }
 PAIRS = {"loss_type": "preference_loss.name"}
 NO_COUNTERPART = {
-    "ref_model sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": "The reference is always the starting policy",
+    "ref_model sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": "The reference is the starting policy",
     "precompute_ref_log_probs precompute_ref_batch_size": "The reference scores each batch as it comes",
     "model_adapter_name ref_adapter_name": "Give an adapter's folder as task.model",
     "model_init_kwargs attn_implementation": "Load the model yourself, and pass the object as task.model",

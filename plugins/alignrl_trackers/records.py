@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 TRAINING, VALIDATION, EVALUATION = "", "validation/", "evaluation/"
+COUNTERS = [f"{prefix}iteration" for prefix in (TRAINING, VALIDATION, EVALUATION)]
 
 
 class Record(NamedTuple):

@@ -62,6 +62,7 @@ class Tracker(Component):
         self._is_finished = False
 
     def alignrl_run_started(self, run: Run) -> None:
+        self.verify(self._setup.config.components())  # `configure` does not, for a stored run
         self._memory = run.path / f"{self.name}.json"
         config = self._setup.config.shown_tables() | {"iterations": self._setup.settings.iterations}
         try:

@@ -1,10 +1,11 @@
 """The tracker `wandb`."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from alignrl_trackers.records import Record
+from alignrl_trackers.records import COUNTERS, Record
 from alignrl_trackers.sender import TIMEOUT_SECONDS
 from alignrl_trackers.tracker import Outcome, Tracker
 
@@ -52,22 +53,32 @@ class WeightsAndBiases(Tracker):
         self._run.config.update(config, allow_val_change=True)
         self._run.define_metric("*", step_metric="iteration")
         if not is_resumed:
-            self.remember(
-                id=self._run.id, place=[self.entity, self.project], project=self._run.project, step=0, held={}
-            )
-        held: dict[str, float] = self.remembered["held"]
-        return held
+            place = [self.entity, self.project]
+            self.remember(id=self._run.id, place=place, project=self._run.project, step=0, held={}, unfinished=None)
+        self._step, self._last = self._offline_position(folder) if self._run.offline else self._online_position()
+        return dict(self._last)
+
+    def _online_position(self) -> tuple[int, dict[str, float]]:
+        """The last step, which counts the records, and the last iteration under each counter."""
+        summary = dict(self._run.summary)
+        return max(self._run.step - 1, 0), {counter: summary[counter] for counter in COUNTERS if counter in summary}
+
+    def _offline_position(self, folder: Path) -> tuple[int, dict[str, float]]:
+        """There is no server to ask. A kill leaves W&B's file without its end, so that stretch is written again."""
+        own = Path(self._run.settings.sync_dir)
+        for earlier in (folder / "wandb").glob("offline-run-*"):
+            if earlier.name == self.remembered["unfinished"] != own.name:
+                shutil.rmtree(earlier)
+        self.remember(unfinished=own.name)
+        return self.remembered["step"], dict(self.remembered["held"])
 
     def send(self, records: Sequence[Record]) -> None:
-        # An offline run cannot be asked what it holds, so that is noted here. W&B's step counts the records.
-        step, held = self.remembered["step"], dict(self.remembered["held"])
-        try:
-            for record in records:
-                if record.iteration > held.get(record.counter, -1):
-                    self._run.log({"iteration": record.iteration, **record.values}, step=step + 1, commit=True)
-                    step, held[record.counter] = step + 1, record.iteration
-        finally:
-            self.remember(step=step, held=held)
+        for record in records:
+            if record.iteration > self._last.get(record.counter, -1):  # a batch that failed halfway comes again
+                self._run.log({"iteration": record.iteration, **record.values}, step=self._step + 1, commit=True)
+                self._step += 1
+                self._last[record.counter] = record.iteration
 
     def finish(self, outcome: Outcome) -> None:
         self._run.finish(EXIT_CODES[outcome])
+        self.remember(step=self._step, held=self._last, unfinished=None)

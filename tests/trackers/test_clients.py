@@ -11,7 +11,7 @@ import pytest
 
 import alignrl
 from tests.bandit import Bandit, Constant
-from tests.processes.launch import torchrun
+from tests.processes.launch import ROOT, torchrun
 
 pytestmark = pytest.mark.slow
 PASSWORD = "correct-horse-9"
@@ -93,7 +93,9 @@ def test_one_tracked_run_equals_the_logs_across_a_resume_that_repeats_iterations
     folder, options = tmp_path / "run", {"task": Bandit, "value": Constant, "quiet": True}
     plugins = [SimpleNamespace(alignrl_iteration_finished=crash)]
     with pytest.raises(ZeroDivisionError):
-        alignrl.train(out=folder, tracker=name, iterations=7, checkpoint_every=3, plugins=plugins, **options)
+        alignrl.train(
+            out=folder, tracker=name, iterations=7, checkpoint_every=3, eval_every=2, plugins=plugins, **options
+        )
     assert not READERS[name](folder).finished
 
     monkeypatch.chdir(folder)  # the clients' defaults depend on the working folder
@@ -101,7 +103,27 @@ def test_one_tracked_run_equals_the_logs_across_a_resume_that_repeats_iterations
     tracked = READERS[name](folder)
     assert tracked.finished and tracked.iterations == 8
     assert tracked.curve("reward") == curve(run.metrics, "reward") and len(run.metrics) == 8
+    assert tracked.curve("validation/reward") == curve(run.validation, "reward") and len(run.validation) >= 4
     assert tracked.curve("evaluation/reward") == [(8, run.summary["reward"])]
+
+
+def test_a_killed_run_leaves_no_gap_and_no_double(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, time, types, alignrl\n"
+        "from tests.bandit import Bandit\n"
+        "def kill(metrics):\n"
+        "    if metrics['iteration'] == 6:\n"
+        "        time.sleep(3)  # for the trackers' threads to send\n"
+        "        os.kill(os.getpid(), 9)\n"
+        "plugins = [types.SimpleNamespace(alignrl_iteration_finished=kill)]\n"
+        "options = dict(tracker=['wandb', 'mlflow'], iterations=8, checkpoint_every=3, out='run', plugins=plugins)\n"
+        "alignrl.train(task=Bandit, **options)\n"
+    )
+    paths = os.pathsep.join([str(ROOT), *sys.path])
+    assert subprocess.run([sys.executable, "train.py"], env=os.environ | {"PYTHONPATH": paths}).returncode
+    run = alignrl.resume("run", task=Bandit, value=Constant, quiet=True)
+    for read in READERS.values():
+        assert read(run.path).curve("reward") == curve(run.metrics, "reward") and len(run.metrics) == 8
 
 
 def test_both_from_the_command_line_get_no_secret(tmp_path):
@@ -145,9 +167,9 @@ def test_wandb_leaves_the_scripts_own_run_open(tmp_path):
 
 def test_of_two_processes_only_the_first_logs(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import alignrl, alignrl_trackers.plugin\n"
+        "import alignrl, alignrl_optimizers.plugin, alignrl_trackers.plugin\n"
         "from tests.bandit import Bandit\n"
-        "alignrl.train(task=Bandit, tracker=['wandb', 'mlflow'], out='run', plugins=[alignrl_trackers.plugin])\n"
+        "alignrl.train(task=Bandit, tracker=['wandb', 'mlflow'], out='run', plugins=[alignrl_optimizers.plugin, alignrl_trackers.plugin])\n"
     )
     assert torchrun("train.py", cwd=tmp_path).returncode == 0
     for read in READERS.values():

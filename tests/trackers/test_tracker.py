@@ -111,6 +111,15 @@ def test_a_missing_extra_is_named_before_anything_loads(name, tmp_path, monkeypa
     assert status == 2 and f'".[{name}]"' in message and not (tmp_path / "run").exists()
 
 
+def test_a_tracked_run_is_evaluated_without_the_extra(memory, tmp_path, monkeypatch):
+    plugins = [SimpleNamespace(alignrl_trackers=lambda: [memory])]
+    alignrl.train("toy", iterations=1, tracker="memory", plugins=plugins, out=tmp_path, quiet=True)
+    monkeypatch.setattr(memory, "client", "absent")
+    assert "reward" in alignrl.evaluate(tmp_path, plugins=plugins, quiet=True)
+    with pytest.raises(alignrl.UserError, match="needs an extra"):
+        alignrl.resume(tmp_path, plugins=plugins, quiet=True)
+
+
 def test_one_tracker_twice_is_refused():
     with pytest.raises(alignrl.UserError, match="twice"):
         alignrl.configure("toy", tracker=["mlflow", "mlflow"])
