@@ -169,7 +169,8 @@ def test_of_two_processes_only_the_first_logs(tmp_path):
     (tmp_path / "train.py").write_text(
         "import alignrl, alignrl_optimizers.plugin, alignrl_trackers.plugin\n"
         "from tests.bandit import Bandit\n"
-        "alignrl.train(task=Bandit, tracker=['wandb', 'mlflow'], out='run', plugins=[alignrl_optimizers.plugin, alignrl_trackers.plugin])\n"
+        "plugins = [alignrl_optimizers.plugin, alignrl_trackers.plugin]\n"
+        "alignrl.train(task=Bandit, tracker=['wandb', 'mlflow'], out='run', plugins=plugins)\n"
     )
     assert torchrun("train.py", cwd=tmp_path).returncode == 0
     for read in READERS.values():
