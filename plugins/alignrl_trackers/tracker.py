@@ -95,7 +95,8 @@ class Tracker(Component):
         outcome: Outcome = "finished" if self._is_finished else "stopped" if is_stopped else "failed"
         if self._sender and not self._sender.close(lambda: self.finish(outcome)):
             self._setup.say(
-                f"The tracker '{self.name}' is not up to date. Send the rest with: alignrl resume {run.path}"
+                f"The tracker '{self.name}' is not up to date. While the run has a checkpoint, this sends "
+                f"the rest: alignrl resume {run.path}"
             )
 
     def _add(self, prefix: str, line: Metrics) -> None:
