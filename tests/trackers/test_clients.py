@@ -11,6 +11,7 @@ import pytest
 
 import alignrl
 from tests.bandit import Bandit, Constant
+from tests.installing import with_path
 from tests.processes.launch import ROOT, torchrun
 
 pytestmark = pytest.mark.slow
@@ -119,8 +120,7 @@ def test_a_killed_run_leaves_no_gap_and_no_double(tmp_path):
         "options = dict(tracker=['wandb', 'mlflow'], iterations=8, checkpoint_every=3, out='run', plugins=plugins)\n"
         "alignrl.train(task=Bandit, **options)\n"
     )
-    paths = os.pathsep.join([str(ROOT), *sys.path])
-    assert subprocess.run([sys.executable, "train.py"], env=os.environ | {"PYTHONPATH": paths}).returncode
+    assert subprocess.run([sys.executable, "train.py"], env=with_path(ROOT, ROOT / "plugins")).returncode
     run = alignrl.resume("run", task=Bandit, value=Constant, quiet=True)
     for read in READERS.values():
         assert read(run.path).curve("reward") == curve(run.metrics, "reward") and len(run.metrics) == 8
@@ -167,10 +167,9 @@ def test_wandb_leaves_the_scripts_own_run_open(tmp_path):
 
 def test_of_two_processes_only_the_first_logs(tmp_path):
     (tmp_path / "train.py").write_text(
-        "import alignrl, alignrl_optimizers.plugin, alignrl_trackers.plugin\n"
+        "import alignrl\n"
         "from tests.bandit import Bandit\n"
-        "plugins = [alignrl_optimizers.plugin, alignrl_trackers.plugin]\n"
-        "alignrl.train(task=Bandit, tracker=['wandb', 'mlflow'], out='run', plugins=plugins)\n"
+        "alignrl.train(task=Bandit, tracker=['wandb', 'mlflow'], out='run')\n"
     )
     assert torchrun("train.py", cwd=tmp_path).returncode == 0
     for read in READERS.values():
