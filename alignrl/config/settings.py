@@ -33,7 +33,8 @@ class Settings(Options):
     keep_checkpoints: NonNegativeInt = 2
     """How many of the newest checkpoints to keep. With 0, none is written, and a stopped run has to start again."""
     drop_checkpoints: bool = False
-    """Delete the checkpoints once the run has finished. It can then no longer be extended."""
+    """Delete the checkpoints once the run has finished. To extend it, a resume must then train it again, and
+    refuses to if it took over ten minutes."""
     shard: bool = False
     """Split the model's weights and optimizer state across the processes, with FSDP2."""
     plugins: list[Location] = []

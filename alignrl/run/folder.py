@@ -70,12 +70,12 @@ class Logs:
         self.folder = folder
         for name in LOGS:
             path = folder / name
+            if name == "validation.jsonl" and not sizes.get(name) and not path.exists():
+                continue  # only a run that validates has one
             path.touch()
             if path.stat().st_size < sizes.get(name, 0):
                 raise UserError(f"{path} is shorter than when the checkpoint was written. Restore it to resume.")
             os.truncate(path, sizes.get(name, 0))
-        if not sizes.get("validation.jsonl"):  # only a run that validates has one
-            (folder / "validation.jsonl").unlink()
 
     def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
         with (self.folder / name).open("a", encoding="utf-8") as file:

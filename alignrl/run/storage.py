@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from alignrl.interfaces.state import State, size_in_bytes
 from alignrl.run.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints
 from alignrl.run.provenance import PROVENANCE, Inputs
-from alignrl.run.run import BEST
+from alignrl.run.run import BEST, Run
 from alignrl.run.setup import Setup
 from alignrl.system.errors import RunError, UserError
 from alignrl.system.files import partial_folder, read_json, replacing_folder, write_json
@@ -20,6 +20,8 @@ from alignrl.system.files import partial_folder, read_json, replacing_folder, wr
 MARGIN = 1.05
 """For what lies beside the tensors, such as a tokenizer and the logs."""
 ADAPTER = "adapter"
+MOST_REPEATED_SECONDS = 600
+"""A run that dropped its checkpoints is extended by training it again, if it was no longer than this."""
 
 
 def restore(setup: Setup, saved: Checkpoint) -> None:
@@ -64,7 +66,7 @@ class Storage:
                 f"({decimal(checkpoint)} each). Those that do not fit are left out, so a resume may lose work."
             )
 
-    def saved_checkpoint(self, inputs: Inputs) -> Checkpoint | None:
+    def saved_checkpoint(self, inputs: Inputs, *, has_changes: bool) -> Checkpoint | None:
         """What a resume goes on from, or None if the run is to start again."""
         with self.processes.together():
             inputs.check_resume(self.folder)
@@ -75,16 +77,28 @@ class Storage:
             raise UserError(f"The processes see different checkpoints. {self.folder} must be on a shared disk.")
         # A run that was stopped between its export and its first checkpoint has no other way to finish.
         was_cut_short = exported and not (self.folder / "summary.json").exists()
-        if saved is None and self.model.exists() and not was_cut_short:
+        is_extended = exported < self.setup.settings.iterations and not has_changes
+        if (
+            saved is None
+            and self.model.exists()
+            and not was_cut_short
+            and not (is_extended and self._is_quick_to_repeat())
+        ):
             raise UserError(
-                f"{self.folder} has no usable checkpoint, and starting again would replace its model. A run can be "
-                "extended only if it was trained with drop_checkpoints=false and with keep_checkpoints above 0."
+                f"{self.folder} has no usable checkpoint, and starting again would replace its model. For a run "
+                "that you may extend or change, set drop_checkpoints=false and leave keep_checkpoints above 0."
             )
         if (done := max(iteration or 0, exported)) > self.setup.settings.iterations:
             raise UserError(f"iterations is the new total, and this run has already done {done}.")
         if saved is None:
             self.setup.say("There is no checkpoint to resume from, so the run starts again.")
         return saved
+
+    def _is_quick_to_repeat(self) -> bool:
+        run = Run(self.folder)
+        seconds = sum(line["seconds"] for line in run.metrics)
+        # Gathering also keeps the main process from cutting the logs while another still reads them.
+        return all(self.processes.gather(run.config.get("drop_checkpoints") and seconds < MOST_REPEATED_SECONDS))
 
     def make_room(self, size: int) -> bool:
         """Whether tensors of this many bytes fit beside the model, after deleting old checkpoints if that helps."""

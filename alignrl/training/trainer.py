@@ -77,7 +77,7 @@ class Trainer:
                 self.setup.hooks.alignrl_run_closed(run=self.run)
 
     def _begin(self, *, resume: bool) -> None:
-        saved = self.storage.saved_checkpoint(self.inputs) if resume else None
+        saved = self.storage.saved_checkpoint(self.inputs, has_changes=bool(self.changes)) if resume else None
         self.storage.check_room()
         if saved is None:
             self._open_folder({})

@@ -13,7 +13,7 @@ def torchrun(*arguments, cwd):
     """Two real processes, which talk over loopback."""
     loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     launcher = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "plugins")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "plugins"), *filter(None, [os.environ.get("PYTHONPATH")])])
     result = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launcher, *map(str, arguments)],
         cwd=cwd,

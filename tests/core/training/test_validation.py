@@ -197,7 +197,17 @@ def test_checkpoints_can_be_off_or_dropped_at_the_end(tmp_path, settings, meanwh
     assert saved(photographer.copies[-1]) == meanwhile
     assert not [*run.path.glob("checkpoints/**/*.safetensors")] and iteration_in(run.path / "best") == 4
     with pytest.raises(UserError, match="drop_checkpoints=false"):
-        resume(run.path, iterations=9)
+        resume(run.path)
+
+
+def test_a_short_run_that_dropped_its_checkpoints_is_extended_by_training_again(tmp_path):
+    run = train(tmp_path / "run", iterations=5, drop_checkpoints=True)
+    with pytest.raises(UserError, match="no usable checkpoint"):
+        resume(run.path, iterations=7, algorithm={"bonus": 1.0})
+    assert_same_run(resume(run.path, iterations=7), train(tmp_path / "unbroken", iterations=7))
+    (run.path / "metrics.jsonl").write_text("".join(json.dumps(line | {"seconds": 90}) + "\n" for line in run.metrics))
+    with pytest.raises(UserError, match="no usable checkpoint"):
+        resume(run.path, iterations=8)
 
 
 def test_the_opening_lines_show_what_matters_and_what_was_changed(tmp_path, capsys):
