@@ -25,13 +25,16 @@ class Component(Options):
     """A named part of a run. Its typed fields are its options, and the first line of its docstring describes it."""
 
     kind: ClassVar[str]
-    """The name of its table in a config. The base class of a kind sets it, and may set the next three."""
+    """The name of its table in a config. The base class of a kind sets it, and may set the next four."""
     plural: ClassVar[str | None] = None
     """The kind's plural, where an added "s" is wrong. Its hook is `alignrl_` and the plural."""
     default: ClassVar[str | None] = None
     """The name of the component of this kind that a run gets when nothing names one."""
     standalone: ClassVar[bool] = False
     """True if a run has this kind exactly when its config has a table for it, or a list of tables."""
+    passive: ClassVar[bool] = False
+    """True if this kind only watches a run, as a logger does. It has no `state`, and a resume may add or change it.
+    In a stored run's config it is not verified."""
     name: ClassVar[str]
     uses: ClassVar[Set[str]] = frozenset()
     """The kinds of component that it takes, besides those that its base classes and mixins take."""
@@ -43,6 +46,8 @@ class Component(Options):
     unbiased: ClassVar[bool] = False
     """A claim that `alignrl check` tests: given a perfect critic, its expected gradient is the true policy gradient.
     For a value: fitted to returns, it reaches the true values."""
+    headline_options: ClassVar[Set[str]] = frozenset()
+    """The options that a run's opening lines show even at their defaults. They add to those of the base classes."""
     headline_metrics: ClassVar[Sequence[str]] = ()
     """Its metrics that lead the progress line and a report, beside `reward`, `kl`, `length` and `loss`."""
     metric_labels: ClassVar[Mapping[str, str]] = {}

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from alignrl.system.errors import UserError
 from alignrl.system.files import flush_to_disk
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
-RUN_FILES = ("config.toml", *LOGS, "summary.json", "model", "report.html")
+LOGS = ("metrics.jsonl", "samples.jsonl", "validation.jsonl")
+RUN_FILES = ("config.toml", *LOGS, "changes.jsonl", "summary.json", "model", "best", "adapter", "report.html")
 LOCK = ".lock"
 
 
@@ -64,12 +64,14 @@ def claimed(path: Path, *, new: bool) -> Iterator[None]:
 
 
 class Logs:
-    """`metrics.jsonl` and `samples.jsonl`. A checkpoint records their sizes, and a resume cuts them back to those."""
+    """The JSON Lines files. A checkpoint records the sizes of `LOGS`, and a resume cuts them back to those."""
 
     def __init__(self, folder: Path, sizes: dict[str, int]) -> None:
         self.folder = folder
         for name in LOGS:
             path = folder / name
+            if name == "validation.jsonl" and not sizes.get(name) and not path.exists():
+                continue  # only a run that validates has one
             path.touch()
             if path.stat().st_size < sizes.get(name, 0):
                 raise UserError(f"{path} is shorter than when the checkpoint was written. Restore it to resume.")
@@ -80,6 +82,7 @@ class Logs:
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def sizes(self) -> dict[str, int]:
-        for name in LOGS:
-            flush_to_disk(self.folder / name)
-        return {name: (self.folder / name).stat().st_size for name in LOGS}
+        paths = [self.folder / name for name in LOGS if (self.folder / name).exists()]
+        for path in paths:
+            flush_to_disk(path)
+        return {path.name: path.stat().st_size for path in paths}

@@ -15,6 +15,7 @@ from alignrl_tabular import planning
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.base import TabularAlgorithm
 from alignrl_tabular.exact import start_value, state_values
+from alignrl_tabular.greedy import greedy_policy
 from alignrl_tabular.mdp import MDP
 from alignrl_tabular.planning import Method, Plan
 from alignrl_tabular.task import exact_figures
@@ -63,6 +64,15 @@ class Planner(TabularAlgorithm):
             raise planning.not_converged(self.plan, "Go on with `alignrl resume DIR iterations=N`, for a larger N.")
         super().export(folder)
 
+    def validate(self) -> Metrics:
+        """Until a method has a policy, this scores the one that is greedy in its values."""
+        plan = self.plan
+        policy = greedy_policy(self.model, plan.values) if plan.policy is None else self.result()
+        return exact_figures(self.model, policy)
+
+    def merit(self, metrics: Metrics) -> None:
+        """Only the plan that has converged is a result."""
+
     def evaluate(self) -> Metrics:
         """`values` are the policy's, by a linear solve, and `estimates` are what the method arrived at."""
         return exact_figures(self.model, self.result()) | {"estimates": self.plan.values}
@@ -86,6 +96,9 @@ class PolicyEvaluation(Planner):
             return replace(plan, values=state_values(mdp, self.target), done=True, iterations=1)
 
         return first, solve if self.method == "solve" else sweep
+
+    def validate(self) -> Metrics:
+        return self.evaluate()
 
     def result(self) -> Floats:
         return self.target
