@@ -58,6 +58,7 @@ from .system.errors import RunError as RunError
 from .system.errors import UserError as UserError
 from .system.errors import describe as describe
 from .system.errors import suggest as suggest
+from .system.event_loop import run_concurrently as run_concurrently
 from .system.importing import load_object as load_object
 from .system.kernels import has_onednn as has_onednn
 from .system.kernels import linear as linear

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
 import psutil
@@ -68,15 +68,20 @@ class StopRequests:
 
         @functools.wraps(score)
         def call(*arguments: Any, **columns: Any) -> Any:
-            self._in_reward = True
-            try:
-                self._drop_if_repeated()
+            with self.in_reward():
                 return score(*arguments, **columns)
-            finally:
-                self._in_reward = False
-                self._drop_if_repeated()  # a bare `except` may have swallowed it, and made up a score
 
         return call
+
+    @contextmanager
+    def in_reward(self) -> Iterator[None]:
+        was_in_reward, self._in_reward = self._in_reward, True
+        try:
+            self._drop_if_repeated()
+            yield
+        finally:
+            self._in_reward = was_in_reward
+            self._drop_if_repeated()  # a bare `except` may have swallowed it, and made up a score
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -137,6 +142,13 @@ class StopRequests:
                 signal.raise_signal(number)
 
         _install(dict.fromkeys(usual, receive))
+
+
+def waiting_for_reward() -> AbstractContextManager[None]:
+    """A block that a second signal ends, as it ends a reward's `score`."""
+    listening = [requests for requests in _in_progress if requests._replaced]
+    is_main = threading.current_thread() is threading.main_thread()
+    return listening[-1].in_reward() if listening and is_main else nullcontext()
 
 
 def _handlers(numbers: Iterable[int]) -> dict[int, Any]:

@@ -13,9 +13,11 @@ from .model.policy import Policy as Policy
 from .model.sequences import Sequences as Sequences
 from .model.softmax import Softmax as Softmax
 from .rewards.answers import find_answer as find_answer
+from .rewards.arguments import Progress as Progress
 from .rewards.evaluation import with_rewards as with_rewards
 from .rewards.exact_match import ExactMatch as ExactMatch
 from .rewards.function import PythonReward as PythonReward
+from .rewards.judge import Judge as Judge
 from .rewards.learned import ClassifierReward as ClassifierReward
 from .rewards.learned import LearnedReward as LearnedReward
 from .rewards.learned import ModelReward as ModelReward

@@ -34,7 +34,11 @@ class Episode:
     text: str = ""
     """The last turn as rewards and people read it."""
     rewards: Mapping[str, float | None] = field(default_factory=dict)
-    """Each reward's own score, by its title."""
+    """Each reward's own score, by its title, and each of its parts as `title/part`."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """What the rewards gave `log_extra` for this episode."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What the rewards gave `log_metric` for the episodes that were scored with it."""
 
     @property
     def action_ids(self) -> list[int]:

@@ -26,10 +26,11 @@ def alignrl_values() -> list[type[alignrl.Value]]:
 def alignrl_rewards() -> list[type[alignrl.Reward]]:
     from alignrl_text.rewards.exact_match import ExactMatch
     from alignrl_text.rewards.function import PythonReward
+    from alignrl_text.rewards.judge import Judge
     from alignrl_text.rewards.learned import ClassifierReward, LearnedReward
     from alignrl_text.rewards.length import LengthReward
 
-    return [ClassifierReward, LearnedReward, PythonReward, LengthReward, ExactMatch]
+    return [ClassifierReward, LearnedReward, PythonReward, LengthReward, ExactMatch, Judge]
 
 
 @alignrl.hookimpl

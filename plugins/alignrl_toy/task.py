@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from alignrl import Component, Metrics, Need, Processes, Setup, UserError
-from alignrl_text import Episode, Sequences, TextTask, Turn, with_rewards
+from alignrl_text import Episode, Progress, Sequences, TextTask, Turn, with_rewards
 from alignrl_toy.language import END, PROMPTS, WORDS, make_model, make_tokenizer
 from alignrl_toy.optimum import every_completion, expected, objective, optimal_logprobs
 
@@ -56,7 +56,8 @@ class ToyTask(TextTask):
                 words = [WORDS[token] for token in ids]
                 text = "".join(f" {word}" for word in words if word != END)
                 episodes.append(Episode(row, len(episodes), (Turn(prompt_ids, ids),), END in words, text))
-        return with_rewards(episodes, self.run.rewards, Processes())  # each process lists them all
+        progress = Progress.of(self.run, None, len(PROMPTS))
+        return with_rewards(episodes, self.run.rewards, Processes(), progress)  # each process lists them all
 
     @cached_property
     def everything(self) -> Sequences:

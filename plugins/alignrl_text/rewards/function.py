@@ -3,16 +3,17 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from alignrl import Component, Location, Reward, Shorthand, UserError, load_object
 
 
 class PythonReward(Reward):
-    """Any Python function of `(prompts, completions, **columns)`. It need not be differentiable."""
+    """Any Python function of `(prompts, completions, **columns)`. It may be `async def`."""
 
     name = "python"
+    extra_arguments = {"trainer_state", "log_metric", "log_extra"}
 
     function: Annotated[Location, Shorthand()]
     """The function, as `file.py:name` or `package.module:name`."""
@@ -31,7 +32,7 @@ class PythonReward(Reward):
             else getattr(function, "__name__", type(function).__name__)
         )
 
-    def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Sequence[float | None]:
+    def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Any:
         """Arguments go by name, and a function gets only those it takes."""
         offered = {**columns, "prompts": prompts, "completions": completions}
         parameters = _parameters_of(self.call)
@@ -49,8 +50,7 @@ class PythonReward(Reward):
         leading += [offered.pop(n) for n in named if n in offered and parameters[n].kind.name == "POSITIONAL_ONLY"]
         if all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
             offered = {name: column for name, column in offered.items() if name in named}
-        scores: Sequence[float | None] = self.call(*leading, **offered)
-        return scores
+        return self.call(*leading, **offered)
 
 
 def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -17,7 +17,7 @@ def summary_of(episode: Episode) -> Metrics:
         "rewards": dict(episode.rewards),
         "length": episode.length,
         "finished": episode.finished,
-    }
+    } | {name: dict(logged) for name, logged in [("extras", episode.extras), ("metrics", episode.metrics)] if logged}
 
 
 def gathered[T](mine: list[T], processes: Processes) -> list[T]:
@@ -30,11 +30,13 @@ def mean(values: Sequence[Any]) -> float | None:
 
 
 def _columns(samples: Sequence[Metrics]) -> dict[str, list[Any]]:
-    """The values that are averaged, with each reward's own if there are several."""
+    """The values that are averaged, with each reward's own if there are several, and those that they logged."""
     columns = {name: [sample[name] for sample in samples] for name in ("reward", "length", "finished")}
     titles = dict.fromkeys(title for sample in samples for title in sample["rewards"])
     for title in titles if len(titles) > 1 else ():
         columns[f"reward/{title}"] = [sample["rewards"].get(title) for sample in samples]
+    for name in dict.fromkeys(name for sample in samples for name in sample.get("metrics", ())):
+        columns.setdefault(name, [sample.get("metrics", {}).get(name) for sample in samples])
     return columns
 
 

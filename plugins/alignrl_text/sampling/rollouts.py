@@ -11,6 +11,7 @@ from alignrl_text.data import Row, mapped
 from alignrl_text.data.cursor import Cursor
 from alignrl_text.episode import Episode
 from alignrl_text.model.policy import Policy
+from alignrl_text.rewards.arguments import Progress
 from alignrl_text.rewards.evaluation import with_rewards
 from alignrl_text.sampling.completer import Completer
 from alignrl_text.sampling.sampler import Sampler
@@ -45,10 +46,22 @@ class Rollouts:
         draws = self._draws if iteration == self._iteration else 0
         self._iteration, self._draws = iteration, draws + (not greedy)
         rows = [self.corpus.split.train[start] for start in starts]
-        return self.play(rows, group_size, "sampling", iteration, *[draws] * (draws > 0), greedy=greedy)
+        return self.play(
+            rows, group_size, "sampling", iteration, *[draws] * (draws > 0), greedy=greedy, step=iteration - 1
+        )
 
-    def play(self, rows: Sequence[Row], group_size: int, *purpose: str | int, greedy: bool = False) -> list[Episode]:
-        """A group for each row, whose id is the row's index. `purpose` fixes the random numbers."""
+    def play(
+        self,
+        rows: Sequence[Row],
+        group_size: int,
+        *purpose: str | int,
+        greedy: bool = False,
+        step: int | None = None,
+    ) -> list[Episode]:
+        """A group for each row, whose id is the row's index. `purpose` fixes the random numbers.
+
+        `step` is the number of finished iterations that the rewards are told.
+        """
         share = self.run.processes.share(len(rows))
         groups = [group for group in share for _ in range(group_size)]
         # Drawn for all the processes, so that the samples are the same on any number of them.
@@ -56,4 +69,7 @@ class Rollouts:
         mine = torch.from_numpy(uniforms[share.start * group_size : share.stop * group_size])
         sampler = Sampler(self.policy.network, self.policy.stop_ids, CACHE_BUDGET * self.policy.budget, greedy)
         episodes = self.completer.complete(sampler, [rows[group] for group in groups], groups, mine)
-        return with_rewards([*map(self.completer.with_prefill, episodes)], self.run.rewards, self.run.processes)
+        episodes = [*map(self.completer.with_prefill, episodes)]
+        return with_rewards(
+            episodes, self.run.rewards, self.run.processes, Progress.of(self.run, step, self.cursor.size)
+        )
