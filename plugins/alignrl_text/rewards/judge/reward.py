@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -77,16 +77,15 @@ class Judge(Reward):
 
     def model_post_init(self, context: Any) -> None:
         self._run: Setup | None = None
-        self._failed_batches_left = 1
+        self._server: Server | None = None
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
-        _ = self._server
+        self._server = self._new_server()
 
     def setup(self, run: Setup) -> None:
-        self._run = run
+        self._run, self._failed_batches_left = run, 1
 
-    @cached_property
-    def _server(self) -> "Server":
+    def _new_server(self) -> "Server":
         if not find_spec("openai"):
             raise UserError("The reward 'judge' needs the openai client: pip install 'alignrl-trainer[judge]'")
         from alignrl_text.rewards.judge.server import Server
@@ -137,7 +136,8 @@ class Judge(Reward):
             for at, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
         distinct = [*dict.fromkeys(materials)]
-        found = dict(zip(distinct, await self._server.judge_all(distinct), strict=True))
+        server = self._server or self._new_server()
+        found = dict(zip(distinct, await server.judge_all(distinct), strict=True))
         judgements = [found[one] for one in materials]
         self._report(judgements, columns)
         span = self.max_score - self.min_score
