@@ -63,8 +63,8 @@ class Callback(list[None]):
         self.function(*arguments, **named)
 
 
-def call(reward: Reward, episodes: Sequence[Episode], progress: Progress, log: Log) -> Any:
-    """What the reward returns, which may have to be awaited."""
+def prepared_call(reward: Reward, episodes: Sequence[Episode], progress: Progress, log: Log) -> Callable[[], Any]:
+    """A function that calls the reward. Its result may have to be awaited."""
     # Fresh copies, so that a function that edits its arguments changes neither the data nor the batch.
     names = dict.fromkeys(name for one in episodes for name in one.row if name not in ("prompts", "completions"))
     columns = {name: [_copied(one.row.get(name)) for one in episodes] for name in names}
@@ -77,8 +77,13 @@ def call(reward: Reward, episodes: Sequence[Episode], progress: Progress, log: L
         from alignrl_text.rewards.trainer_state import trainer_state
 
         columns.setdefault("trainer_state", trainer_state(progress, len(episodes)))
-    result = reward.score(columns.pop("prompt"), texts, **columns)
-    return list(result) if isinstance(result, Iterator) else result  # a generator raises only when it is read
+    prompts = columns.pop("prompt")
+
+    def call() -> Any:
+        result = reward.score(prompts, texts, **columns)
+        return list(result) if isinstance(result, Iterator) else result  # a generator raises only when it is read
+
+    return call
 
 
 def _copied(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from alignrl import Processes, Reward, run_concurrently
 from alignrl_text.data.digest import rows_digest
 from alignrl_text.episode import Episode
-from alignrl_text.rewards.arguments import Log, Progress, call
+from alignrl_text.rewards.arguments import Log, Progress, prepared_call
 from alignrl_text.rewards.failures import explaining
 from alignrl_text.rewards.logs import row_of, with_logs
 from alignrl_text.rewards.results import Column, Scored, checked
@@ -51,8 +51,9 @@ def _ask(
     waiting: dict[str, Awaitable[Any]] = {}
     try:
         for title, reward in rewards.items():
+            call = prepared_call(reward, episodes, progress, logs[title])
             with explaining(reward, episodes, progress):
-                result = call(reward, episodes, progress, logs[title])
+                result = call()
             if inspect.isawaitable(result):
                 vars(reward)["sends_requests"] = True
                 waiting[title] = result

@@ -9,7 +9,7 @@ from typing import Any
 from alignrl import Reward, RewardError, UserError, describe
 from alignrl_text.chat import plain_text
 from alignrl_text.episode import Episode
-from alignrl_text.rewards.arguments import Log, Progress, call
+from alignrl_text.rewards.arguments import Log, Progress, prepared_call
 from alignrl_text.rewards.traffic import traffic
 
 LONGEST_LOCAL_WAIT = 0.25
@@ -55,7 +55,7 @@ def _by_halving(reward: Reward, episodes: Sequence[Episode], progress: Progress,
 
     def fails(part: Sequence[Episode]) -> bool:
         try:
-            call(reward, part, progress, Log())
+            prepared_call(reward, part, progress, Log())()
         except (Exception, SystemExit) as again:
             return type(again) is type(error)
         return False

@@ -22,6 +22,12 @@ class PythonReward(Reward):
         self.call = load_object(self.function) if isinstance(self.function, str) else self.function
         if not callable(self.call):
             raise UserError(f"reward.function must be a function, not {self.call!r:.80}.")
+        try:
+            parameters = _parameters_of(self.call)
+        except ValueError:
+            raise UserError(f"reward.function must name its arguments, and {self.call!r:.80} does not.") from None
+        if not _takes_any_keyword(parameters):
+            vars(self)["extra_arguments"] = parameters.keys() & self.extra_arguments
 
     @property
     def title(self) -> str:
@@ -48,7 +54,7 @@ class PythonReward(Reward):
                     f"The reward '{self.title}' takes '{name}', which is not one of: {', '.join(spellings)}."
                 )
         leading += [offered.pop(n) for n in named if n in offered and parameters[n].kind.name == "POSITIONAL_ONLY"]
-        if all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
+        if not _takes_any_keyword(parameters):
             offered = {name: column for name, column in offered.items() if name in named}
         return self.call(*leading, **offered)
 
@@ -60,6 +66,10 @@ def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramet
         # An annotation may name what is imported only for a type checker.
         return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
     return inspect.signature(function).parameters
+
+
+def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(one.kind == one.VAR_KEYWORD for one in parameters.values())
 
 
 def _order_is_clear(parameters: list[inspect.Parameter]) -> bool:

@@ -1,6 +1,7 @@
 """An OpenAI-compatible server on loopback, whose replies a test chooses, and scoring texts without a model."""
 
 import json
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -60,6 +61,10 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.requests, self.closing = answer, [], threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
+
+    def handle_error(self, *_):
+        if not isinstance(sys.exception(), ConnectionError):
+            raise
 
     def asked(self):
         return [request["completion"] for request in self.requests]
