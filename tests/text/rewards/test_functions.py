@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import signal
+import ssl
 import sys
 import threading
 import time
@@ -147,6 +148,14 @@ def test_a_plain_function_that_sends_requests_is_not_called_again(threads):
             scored(TEXTS, reward)
         connection.close()
     assert server.asked()[1:] == TEXTS
+
+
+def test_a_plain_function_that_writes_to_an_encrypted_connection_opened_earlier_is_not_called_again():
+    calls = []
+    connection = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), False, "localhost")
+    with pytest.raises(RewardError, match="SSLWantReadError"):
+        scored(TEXTS, lambda prompts: calls.append(prompts) or connection.write(b"request"))
+    assert len(calls) == 1
 
 
 def test_a_plain_function_that_waits_for_something_unseen_is_not_called_again():

@@ -47,7 +47,7 @@ class Judge(Reward):
     """The name of the environment variable that holds the server's key. With `none`, no key is sent."""
     request: dict[str, Any] = {}
     """More fields for each request, such as `temperature` or `max_tokens`."""
-    concurrency: PositiveInt = 32
+    concurrency: PositiveInt = 64
     """The most requests that each process has open at once."""
     retries: NonNegativeInt = 4
     """How often a request is repeated after a rate limit, a server error, a timeout or a reply with no score."""
@@ -87,10 +87,9 @@ class Judge(Reward):
 
     def _new_server(self) -> "Server":
         if not find_spec("openai"):
-            raise UserError("The reward 'judge' needs the openai client: pip install 'alignrl-trainer[judge]'")
+            raise UserError("The reward 'judge' needs the openai client, from the extra 'judge': pip install openai")
         from alignrl_text.rewards.judge.server import Server
 
-        scale = {"lowest": self.min_score, "highest": self.max_score}
         return Server(
             base_url=self.base_url,
             key=self._key(),
@@ -99,8 +98,8 @@ class Judge(Reward):
             concurrency=self.concurrency,
             retries=self.retries,
             timeout=self.timeout,
-            instructions=INSTRUCTIONS.format(rubric=self._rubric_text(), **scale),
-            score_in=partial(score_in, **scale),
+            instructions=INSTRUCTIONS.format(rubric=self._rubric_text(), lowest=self.min_score, highest=self.max_score),
+            score_in=partial(score_in, lowest=self.min_score, highest=self.max_score),
         )
 
     def _key(self) -> str | None:
