@@ -70,9 +70,9 @@ def prepared_call(reward: Reward, episodes: Sequence[Episode], progress: Progres
     columns = {name: [_copied(one.row.get(name)) for one in episodes] for name in names}
     columns["completion_ids"] = [one.action_ids for one in episodes]
     texts = [one.text if isinstance(one.row["prompt"], str) else as_messages(one.text, "assistant") for one in episodes]
-    for name, function in [("log_metric", log.log_metric), ("log_extra", log.log_extra)]:
+    for name in ("log_metric", "log_extra"):
         if name in reward.extra_arguments:
-            columns.setdefault(name, Callback(function, len(episodes)))
+            columns.setdefault(name, Callback(getattr(log, name), len(episodes)))
     if "trainer_state" in reward.extra_arguments:
         from alignrl_text.rewards.trainer_state import trainer_state
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from alignrl_text.rewards.arguments import Progress
 
 
-class StateColumn(TrainerState, list[None]):  # type: ignore[misc]
+class StateColumn(TrainerState, list[None]):
     """It is also an empty column, for the same reason as a `Callback`."""
 
 
