@@ -13,9 +13,7 @@ from typing import Any
 
 import typer
 
-from alignrl.cli.commands import (
-    COMMANDS,
-)
+from alignrl.cli.commands import COMMANDS
 from alignrl.config.registry import DISTRIBUTION, Registry
 from alignrl.system.allocator import tune_process
 from alignrl.system.errors import RunError, UserError
@@ -83,7 +81,7 @@ def _take_over_process(command: str) -> None:
         atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
     if command in COMMANDS:
         tune_process()
-    if command in ("train", "resume"):  # the user's own code prints too
+    if command in ("train", "resume", "sweep"):  # the user's own code prints too
         sys.stdout, sys.stderr = (stream and LastingStream(stream) for stream in (sys.stdout, sys.stderr))
     sys.excepthook = lambda *error: sys.stderr.write(hide_secrets("".join(traceback.format_exception(*error))))
 

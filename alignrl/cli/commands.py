@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from alignrl.config.registry import Registry
+from alignrl.system.errors import UserError
 from alignrl.system.terminal import console, printable
 
 Overrides = Annotated[
@@ -42,6 +43,32 @@ def train(
     api.train(source, out=str(options.pop("out")) if "out" in options else out, **options)
 
 
+def sweep(
+    source: Annotated[str, typer.Argument(metavar="RECIPE|FILE.toml", help="See `alignrl list recipes`.")],
+    options: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="KEY=A,B", help="Options with one value or several, as in seed=0,1,2."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The sweep's folder; else a new one in runs/.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs at once; else what the cores and memory allow.")
+    ] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Train a run for each combination of values, and compare them. The same command goes on after a stop."""
+    from alignrl.sweeps import api
+    from alignrl.sweeps.grid import parse_grid
+
+    grid, fixed = parse_grid(options or [])
+    overrides = keywords(fixed, plugin)
+    if api.sweep(
+        source, grid, out=str(overrides.pop("out")) if "out" in overrides else out, jobs=jobs, **overrides
+    ).failed:
+        raise typer.Exit(1)
+
+
 def resume(folder: RunFolder, overrides: Overrides = None, plugin: Plugins = None) -> None:
     """Continue a run from its newest checkpoint. iterations=N is the new total."""
     from alignrl.training import api
@@ -51,21 +78,33 @@ def resume(folder: RunFolder, overrides: Overrides = None, plugin: Plugins = Non
 
 def eval_(
     folder: RunFolder,
-    overrides: Overrides = None,
+    rest: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[OTHER] KEY=VALUE", help="Another run's folder, and options to change.", show_default=False
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plugin: Plugins = None,
 ) -> None:
-    """Compare a run's model with its starting policy. reward.name=... judges both by a second reward."""
+    """Compare a run's model with its starting policy, or with another run's. reward.name=... sets the judge."""
     from alignrl.evaluation.evaluate import evaluate
 
-    options = keywords(overrides, plugin)
-    result = evaluate(folder, quiet=options.pop("quiet", as_json), **options)
+    # The name of a sweep's run holds an equals sign too.
+    others = [word for word in rest or [] if "=" not in word or os.path.isdir(word)]  # noqa: PTH112 - it never raises
+    if len(others) > 1:
+        raise UserError(
+            f"eval takes one run or two, and options of the form key=value. It got {folder}, {', '.join(others)}. "
+            "To compare more runs, use `alignrl report`."
+        )
+    options = keywords([word for word in rest or [] if word not in others], plugin)
+    result = evaluate(folder, *others, quiet=options.pop("quiet", as_json), **options)
     if as_json and os.environ.get("RANK", "0") == "0":
         print(json.dumps(result, indent=2))
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The folders of runs or of sweeps.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
     plugin: Plugins = None,
 ) -> None:
@@ -86,7 +125,10 @@ def list_(
     registry = Registry(plugin or [])
     items = listing.select(registry, what)
     print(json.dumps(items, indent=2) if as_json else printable(listing.as_text(items, detailed=what is not None)))
-    for problem in [*registry.problems, *(clash for kind in listing.LISTED for clash in registry.clashes(kind))]:
+    for problem in [
+        *registry.problems,
+        *(clash for kind in listing.listed(registry) for clash in registry.clashes(kind)),
+    ]:
         console(stderr=True).print(printable(problem))
 
 
@@ -139,6 +181,7 @@ def sanity(
 
 COMMANDS: dict[str, Any] = {
     "train": train,
+    "sweep": sweep,
     "resume": resume,
     "eval": eval_,
     "report": report,

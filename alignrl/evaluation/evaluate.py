@@ -1,13 +1,16 @@
-"""Measuring a finished run's model again, beside the policy that it started from."""
+"""Measuring a finished run's model again, beside the policy that it started from or beside another run's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import PYTHON_OBJECT, normalise, shown
-from alignrl.config.resolve import configure
-from alignrl.report.comparison import EVALUATION, Figures, compare, evaluation_table
+from alignrl.config.raw import normalise, shown
+from alignrl.config.resolve import Config
+from alignrl.evaluation.pairing import Pair, stored_config
+from alignrl.report.comparison import EVALUATION, Result, compare, examples, paired_samples
 from alignrl.report.groups import flattened
+from alignrl.report.tables import aligned, evaluation_table
+from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.provenance import Inputs, model_provenance, reward_name
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
@@ -22,33 +25,53 @@ SHOWN_SAMPLES = 3
 
 
 @default_modes()
-def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = False, **overrides: Any) -> Figures:
-    """Evaluate a run's `model/`, and return the figures that go into its `evaluation.json`.
+def evaluate(
+    path: str | Path,
+    other: str | Path | None = None,
+    /,
+    *,
+    plugins: Sequence[Any] = (),
+    quiet: bool = False,
+    **overrides: Any,
+) -> Result:
+    """Evaluate a run's `model/` beside its starting policy, and return what goes into its `evaluation.json`.
 
-    Overrides are as for `train`: a `reward` judges both policies by another measure, and `task={"eval_data": ...}`
-    on other prompts. Pass again any object that `config.toml` could not hold.
+    Given an `other` run, compare the two models instead, and write nothing: the result is the other's metrics, with
+    the first's under `before`. Overrides are as for `train`, and apply to both policies: a `reward` judges them by
+    another measure. Pass again any object that `config.toml` could not hold.
     """
-    run = Run(path, plugins=plugins, **overrides)
-    provenance, summary = model_provenance(run), read_json(run.path / "summary.json")
-    config = configure(run.path / "config.toml", plugins=plugins, **overrides)
-    for kind in ("task", "algorithm"):
-        trained = run.config.get(kind, {}).get("name", PYTHON_OBJECT)
-        if trained not in (PYTHON_OBJECT, config.components()[kind].name):
-            raise UserError(f"An evaluation cannot change {kind}.name: the model was saved by '{trained}'.")
+    runs = [Run(folder, plugins=plugins, **overrides) for folder in (path, other) if folder is not None]
     display = Display(quiet=quiet)
+    if other is None:
+        return _against_start(runs[0], stored_config(runs[0], plugins, overrides), overrides, display)
+    return _against_each_other(Pair.of(runs[0], runs[1], plugins, overrides), overrides, display)
+
+
+def _setup(config: Config, evaluated: Sequence[Run], display: Display) -> Setup:
     setup = Setup(config, display.say)
     display.console.quiet |= not setup.processes.is_main
+    for run in evaluated:
+        config.task.evaluating(run)
+    return setup
 
-    config.task.evaluating(run)
+
+def _changed_inputs(inputs: Inputs, provenance: Result, config: Config, overrides: Mapping[str, Any]) -> list[str]:
+    """Without what the user has just chosen to evaluate on."""
+    chosen = normalise(overrides).get("task", {}).keys() & getattr(config.task, "evaluation_options", set())
+    changed = inputs.changed_since(provenance["inputs"] or {})
+    return [name for name in changed if name.removeprefix("task.") not in chosen]
+
+
+def _against_start(run: Run, config: Config, overrides: Mapping[str, Any], display: Display) -> Result:
+    provenance, summary = model_provenance(run), read_json(run.path / "summary.json")
+    setup = _setup(config, [run], display)
     with setup.started():
         inputs = Inputs(setup)
         before = measure(setup) if setup.algorithm.evaluates_start else None
         setup.algorithm.adopt(run.model_folder)
         result = compare(measure(setup), before)
 
-    changed = inputs.changed_since(provenance["inputs"] or {})
-    if "eval_data" in normalise(overrides).get("task", {}):
-        changed = [name for name in changed if name != "task.eval_data"]
+    changed = _changed_inputs(inputs, provenance, config, overrides)
     result["inputs"] = inputs.digests
     if provenance["iterations"] is not None:
         result["iterations"] = provenance["iterations"]
@@ -59,7 +82,7 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
         result["training_reward"] = _rewards_only(compare(summary, summary.get("before")))
     result["notes"] = [*_provenance_notes(run, provenance, changed), *_disagreements(result)]
     if setup.processes.is_main:
-        for line in _lines(result):
+        for line in _lines(result, Vocabulary.of(config.components().values())):
             display.say(line)
         try:
             write_json(run.path / EVALUATION, result)
@@ -69,7 +92,57 @@ def evaluate(path: str | Path, /, *, plugins: Sequence[Any] = (), quiet: bool = 
     return result
 
 
-def _provenance_notes(run: Run, provenance: Figures, changed: Sequence[str]) -> Iterator[str]:
+def _against_each_other(pair: Pair, overrides: Mapping[str, Any], display: Display) -> Result:
+    provenances, vocabulary = [*map(model_provenance, pair.runs)], Vocabulary.of(pair.configs[0].components().values())
+    measured, digests, notes = [], [], [*pair.notes()]
+    for at, (run, name, provenance) in enumerate(zip(pair.runs, pair.names, provenances, strict=True)):
+        metrics, inputs, changed = _measure_one(pair, at, provenance, overrides, display)
+        measured.append(metrics | ({"iterations": provenance["iterations"]} if provenance["iterations"] else {}))
+        digests.append(inputs)
+        notes += [f"{name}: {note}" for note in _provenance_notes(run, provenance, changed)]
+    result = compare(measured[1], measured[0])
+    if not result["change"]:
+        raise UserError(f"{' and '.join(pair.names)} have no metric in common. Evaluate each by itself.")
+    result["runs"] = [str(run.path) for run in pair.runs]
+    result["notes"] = [*notes, *_comparability_notes(result, digests)]
+    for line in _lines(result, vocabulary, pair.names):
+        display.say(line)
+    return result
+
+
+def _measure_one(
+    pair: Pair, at: int, provenance: Result, overrides: Mapping[str, Any], display: Display
+) -> tuple[Result, dict[str, str], list[str]]:
+    """One run's metrics, its inputs' digests, and the inputs that have changed since it trained."""
+    display.say(f"Evaluating {pair.names[at]}.")
+    config = pair.take(at)
+    setup = _setup(config, pair.runs, display)
+    with setup.started():
+        inputs = Inputs(setup)
+        setup.algorithm.adopt(pair.runs[at].model_folder)
+        metrics = measure(setup)
+    changed = _changed_inputs(inputs, provenance, config, overrides)
+    if at != pair.yardstick:  # the pair's own notes say what this run was given in place of its own
+        given = (*(f"task.{option}" for option in pair.shared_options), *map(reward_name, config.rewards))
+        changed = [name for name in changed if not name.startswith(given)]
+    return metrics, inputs.fixed, changed
+
+
+def _comparability_notes(result: Result, digests: Sequence[Mapping[str, str]]) -> Iterator[str]:
+    first, second = digests
+    if different := [name.rstrip(",") for name in first if second.get(name, first[name]) != first[name]]:
+        yield (
+            f"These inputs differ between the runs: {'; '.join(different)}. "
+            "A metric that is measured against one of them, such as kl or length, is not on one scale."
+        )
+    most = max(len(side.get("samples", [])) for side in (result, result["before"]))
+    if (paired := len(paired_samples(result, result["before"]))) < most:
+        yield f"Only {paired} of the {most} samples have a prompt that both runs were given. The pairs use only those."
+    if (where := result["before"].get("evaluated_on")) != result.get("evaluated_on") and where:
+        yield f"The first run was evaluated on {where}."
+
+
+def _provenance_notes(run: Run, provenance: Result, changed: Sequence[str]) -> Iterator[str]:
     yield from (f"{name} is not what the run trained with." for name in changed)
     if provenance["inputs"] is None:
         yield "The run has no record of its data and starting model, so a change in either would go unnoticed."
@@ -77,28 +150,28 @@ def _provenance_notes(run: Run, provenance: Figures, changed: Sequence[str]) -> 
     if iteration is None or iteration < logged:
         which = "an earlier finish" if iteration is None else f"iteration {iteration}"
         yield (
-            f"The run has trained on to iteration {logged}, and these figures are of the model from {which}. "
+            f"The run has trained on to iteration {logged}, and these metrics are of the model from {which}. "
             f"To export the later one: alignrl resume {run.path} iterations={logged}"
         )
 
 
-def _judged_otherwise(run: Run, summary: Figures, setup: Setup, result: Figures) -> bool:
+def _judged_otherwise(run: Run, summary: Result, setup: Setup, result: Result) -> bool:
     """Whether the rewards have been replaced. Two Python functions look alike in a config, so titles count too."""
 
-    def titles(figures: Figures) -> list[str]:
-        return [title for sample in figures.get("samples", [])[:1] for title in sample.get("rewards", {})]
+    def titles(metrics: Result) -> list[str]:
+        return [title for sample in metrics.get("samples", [])[:1] for title in sample.get("rewards", {})]
 
     # An option that the saved config lacks is newer than the run.
     saved, now = (flattened(shown(tables.get("reward")), "reward") for tables in (run.config, setup.config.tables()))
     return not saved.items() <= now.items() or titles(summary) != titles(result)
 
 
-def _rewards_only(result: Figures) -> Figures:
+def _rewards_only(result: Result) -> Result:
     kept = {name: result[name] for name in ("reward", "reward_interval") if name in result}
     return kept | {stage: _rewards_only(result[stage]) for stage in ("before", "change") if stage in result}
 
 
-def _disagreements(result: Figures) -> Iterator[str]:
+def _disagreements(result: Result) -> Iterator[str]:
     """Say so where the training reward clearly rose and another did not."""
     change = result.get("change", {})
     trained = result.get("training_reward", result).get("change", {}).get("reward_interval")
@@ -113,26 +186,30 @@ def _disagreements(result: Figures) -> Iterator[str]:
             yield f"The training reward rose, but {which} shows no clear gain."
 
 
-def _lines(result: Figures) -> Iterator[str]:
-    heading = ["before", "after", "change"] if "before" in result else ["result"]
-    rows = [["", *heading], *([one_line(name), *map(str, cells)] for name, cells in evaluation_table(result).items())]
-    widths = [max(len(row[at]) for row in rows if at < len(row)) for at in range(len(rows[0]))]
-    for row in rows:
-        yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
+def _lines(result: Result, vocabulary: Vocabulary, names: Sequence[str] = ()) -> Iterator[str]:
+    """`names` are those of two compared runs."""
+    first, second = names or ("before", "after")
+    heading = [first, second, "difference" if names else "change"] if "before" in result else ["result"]
+    rows = [[name, *cells] for name, cells in evaluation_table(result, vocabulary).items()]
+    yield from aligned([["", *heading], *rows])
+    yield ""
     if any(value for name, value in result.items() if name.endswith("_interval")):
-        yield "\nBrackets hold 95% confidence intervals."
-    samples, earlier = result.get("samples", []), result.get("before", {}).get("samples", [])
-    if "iterations" in result:
+        yield "Brackets hold 95% confidence intervals."
+    if names:
+        pairing = ", paired on the same prompts or episodes" * ("win_rate" in result)
+        yield f"The difference is {second} minus {first}{pairing}."
+    elif "iterations" in result:
         yield f"The model is from iteration {result['iterations']}."
+    samples = result.get("samples", [])
     if "evaluated_on" in result:
         prompts = len({str(sample["prompt"]) for sample in samples})
         size = f": {len(samples):,} completions of {prompts:,} prompts" if samples else ""
         yield f"Evaluated on {result['evaluated_on']}{size}."
     if "second_reward" in result:
         yield f"The reward here is {result['second_reward']}. The training reward is from the run's summary."
-    for at, sample in enumerate(samples[:SHOWN_SAMPLES]):
+    width = max(len(first), len(second))
+    for *earlier, sample in examples(result, SHOWN_SAMPLES):
         yield f"\n{one_line(str(sample['prompt']))[-200:]}"
-        if at < len(earlier) and earlier[at]["prompt"] == sample["prompt"]:
-            yield f"  before ▸{one_line(str(earlier[at]['completion'])):.300}"
-        yield f"  after  ▸{one_line(str(sample['completion'])):.300}"
+        for name, shown_sample in [*((first, one) for one in earlier), (second, sample)]:
+            yield f"  {name:<{width}} ▸{one_line(str(shown_sample['completion'])):.300}"
     yield from (f"\n{note}" for note in result["notes"])

@@ -1,27 +1,20 @@
 """Curves as inline SVG. Only numbers go through matplotlib: all words are the page's, which escapes them."""
 
 import io
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import matplotlib
-import numpy as np
 from markupsafe import Markup
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from alignrl.report.comparison import in_order
-from alignrl.report.groups import Group
-from alignrl.report.logs import MAX_POINTS, Floats
+from alignrl.report.curves import AXES, Chart, Curve
 
 COLOURS = ("#2f7de1", "#e8712c", "#1fa37a", "#b565d6", "#d9a406", "#e0506e", "#2bb3c9", "#8a7b66")
 DASHES = ("-", "--", ":")
 GREY = "#7d8590"
-AXES = ("iteration", "steps", "episodes")
-MAX_CHARTS = 30
 MAX_MARKED_POINTS = 30
 STYLE = {
     "svg.fonttype": "none",
@@ -38,66 +31,17 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-@dataclass
-class Curve:
-    x: Floats
-    y: Floats
-    spread: Floats | None
-    """The standard deviation over seeds."""
+def dashes(index: int) -> str:
+    """What tells apart the groups that share a colour."""
+    return DASHES[index // len(COLOURS) % len(DASHES)]
 
 
-@dataclass
-class Chart:
-    y: str
-    x: str
-    svg: Markup
-
-
-class Curves:
-    """The groups' metrics, averaged over the same windows of iterations."""
-
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups = groups
-        self.histories = [record.history for group in groups for record in group.records]
-        names = {name: None for history in self.histories for name in history.columns}
-        self.names = in_order(sorted(names, key=lambda name: name == "seconds"))
-
-    def window(self, group: Group) -> int:
-        return max(1, math.ceil(max(record.history.iterations for record in group.records) / MAX_POINTS))
-
-    def of(self, group: Group, y: str, x: str) -> Curve:
-        window = self.window(group)
-        points = max(1, math.ceil(max(record.history.iterations for record in group.records) / window))
-        xs, ys = (
-            np.ma.masked_invalid([record.history.averaged(name, window, points) for record in group.records])
-            for name in (x, y)
-        )
-        known = (xs.count(0) > 0) & (ys.count(0) > 0)
-        xs, ys = xs[:, known], ys[:, known]
-        spread = ys.std(0, ddof=1).filled(0) if len(group.records) > 1 and known.any() else None
-        return Curve(np.asarray(xs.mean(0)), np.asarray(ys.mean(0)), spread)
-
-    def constants(self) -> dict[str, float]:
-        """The metrics that never moved, which need no chart. The reward gets one anyway."""
-        found = {}
-        for name in self.names:
-            values = np.concatenate([history.columns.get(name, []) for history in self.histories])
-            if name not in ("iteration", "reward") and math.isclose(np.nanmin(values), np.nanmax(values), rel_tol=1e-6):
-                found[name] = float(np.nanmin(values))
-        return found
-
-    def charts(self) -> list[Chart]:
-        constants = self.constants()
-        moving = [name for name in self.names if name not in constants]
-        pairs = [(name, "iteration") for name in moving if name not in AXES][:MAX_CHARTS]
-        if "reward" in moving:
-            against = ["kl", "steps"] if len(self.groups) > 1 else ["kl"]
-            pairs[1:1] = [("reward", name) for name in against if name in moving]
-        if not pairs:
-            return []
-        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-            canvas = Canvas()
-            return [Chart(y, x, canvas.draw([self.of(group, y, x) for group in self.groups], x)) for y, x in pairs]
+def drawn(charts: Sequence[Chart]) -> list[tuple[Chart, Markup]]:
+    if not charts:
+        return []
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        canvas = Canvas()
+        return [(chart, canvas.draw(chart)) for chart in charts]
 
 
 class Canvas:
@@ -116,33 +60,47 @@ class Canvas:
             axis.set_label_coords(0, 0)
             axis.set_major_formatter(lambda value, _: _tick(value))
 
-    def draw(self, curves: Sequence[Curve], x: str) -> Markup:
+    def draw(self, chart: Chart) -> Markup:
         axes = self.axes
         for artist in [*axes.lines, *axes.collections]:
             artist.remove()
         axes.ignore_existing_data_limits = True
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=x in AXES, min_n_ticks=1))
-        for index, curve in enumerate(curves):
-            scattered = x not in AXES
-            axes.plot(
-                curve.x,
-                curve.y,
-                color=colour(index),
-                linestyle=DASHES[index // len(COLOURS) % len(DASHES)],
-                linewidth=0 if scattered else 1.6,
-                marker="o" if scattered or len(curve.x) <= MAX_MARKED_POINTS else "",
-                markersize=3 if scattered else 2.5,
-            )
-            if curve.spread is not None:
-                low, high = curve.y - curve.spread, curve.y + curve.spread
-                if scattered:
-                    axes.vlines(curve.x, low, high, color=colour(index), alpha=0.3, linewidth=1)
-                else:
-                    axes.fill_between(curve.x, low, high, color=colour(index), alpha=0.18, linewidth=0)
+        axes.set_autoscaley_on(True)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=chart.x in AXES, min_n_ticks=1))
+        for index, curve in enumerate(chart.training):
+            self._training(curve, index, scattered=chart.x not in AXES, faint=chart.is_validated)
+        for index, curve in enumerate(chart.validation):
+            # Beside a single run's training curve, a second colour reads more easily than markers alone.
+            self._validation(curve, 1 if len(chart.validation) == 1 else index)
+        if chart.best is not None:
+            axes.axvline(chart.best, color=GREY, linestyle=":", linewidth=1.2)
+        if chart.limits:
+            axes.set_ylim(chart.limits)
         text = io.StringIO()
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         FigureCanvasSVG(self.figure).print_svg(text, metadata=metadata)  # type: ignore[no-untyped-call]
         return _inline(text.getvalue())
+
+    def _training(self, curve: Curve, index: int, *, scattered: bool, faint: bool) -> None:
+        self.axes.plot(
+            curve.x,
+            curve.y,
+            color=colour(index),
+            alpha=0.6 if faint else 1,
+            linestyle=dashes(index),
+            linewidth=0 if scattered else 1.1 if faint else 1.6,
+            marker="o" if scattered or (len(curve.x) <= MAX_MARKED_POINTS and not faint) else "",
+            markersize=3 if scattered else 2.5,
+        )
+        if curve.radius is not None and not scattered:
+            low, high = curve.y - curve.radius, curve.y + curve.radius
+            self.axes.fill_between(curve.x, low, high, color=colour(index), alpha=0.1 if faint else 0.2, linewidth=0)
+
+    def _validation(self, curve: Curve, index: int) -> None:
+        size = 5 if len(curve.x) <= MAX_MARKED_POINTS else 2.5
+        self.axes.plot(curve.x, curve.y, color=colour(index), linestyle=dashes(index), marker="D", markersize=size)
+        if curve.radius is not None:
+            self.axes.vlines(curve.x, curve.y - curve.radius, curve.y + curve.radius, color=colour(index), linewidth=1)
 
 
 def _tick(value: float) -> str:

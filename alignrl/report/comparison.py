@@ -1,24 +1,24 @@
-"""A policy's evaluation beside its starting policy's, with confidence intervals."""
+"""A policy's evaluation beside another's, with confidence intervals."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from alignrl.report.estimates import Estimate, Interval, t_quantile
+from alignrl.report.vocabulary import PASS_AT
+
 EVALUATION = "evaluation.json"
-CONFIDENCE = 0.95
-LEADING = ("reward", "win_rate", "accuracy", "optimality", "kl", "length", "entropy", "explained_variance")
-Figures = dict[str, Any]
-Interval = list[float] | None
+Result = dict[str, Any]
+"""An evaluation's metrics and samples. A metric's interval is under its name plus `_interval`."""
+Scores = Sequence[float | None]
 
 
-def _quantile(count: int) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def mean_interval(values: Sequence[float], prompts: Sequence[Hashable], *, share: bool = False) -> Interval:
@@ -31,7 +31,7 @@ def mean_interval(values: Sequence[float], prompts: Sequence[Hashable], *, share
     clusters = [numbers.setdefault(prompt, len(numbers)) for prompt in prompts]
     if (count := len(numbers)) < 2:
         return None
-    mean, t = float(np.mean(values)), _quantile(count)
+    mean, t = float(np.mean(values)), float(t_quantile(count - 1))
     totals = np.bincount(clusters, np.subtract(values, mean))
     variance = count / (count - 1) * float(totals @ totals) / len(values) ** 2
     if not share:
@@ -47,9 +47,12 @@ def diversity(completions: Sequence[str]) -> float:
     return len(set(pairs)) / len(pairs)
 
 
-def _estimate(
-    name: str, values: Sequence[float | None], prompts: Sequence[str], *, share: bool | None = None
-) -> Figures:
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """1 − C(n − c, k) / C(n, k): the unbiased estimate that one of k samples is correct (Chen et al., 2021)."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def _estimate(name: str, values: Scores, prompts: Sequence[Hashable], *, share: bool | None = None) -> Result:
     known = [(value, prompt) for value, prompt in zip(values, prompts, strict=True) if value is not None]
     if not known:
         return {}
@@ -58,32 +61,84 @@ def _estimate(
     return {name: float(np.mean(numbers)), f"{name}_interval": mean_interval(numbers, clusters, share=share)}
 
 
-def _scores(samples: Sequence[Figures]) -> dict[str, list[float | None]]:
+def _scores(samples: Sequence[Result]) -> dict[str, Scores]:
     """The total, and each reward's own score where there are several."""
-    scores = {"reward": [sample.get("reward") for sample in samples]}
+    scores: dict[str, Scores] = {"reward": [sample.get("reward") for sample in samples]}
     if len(titles := samples[0].get("rewards", {})) > 1:
         scores |= {f"reward/{title}": [sample["rewards"].get(title) for sample in samples] for title in titles}
     return scores
 
 
-def _described(result: Mapping[str, Any]) -> Figures:
-    figures = dict(result)
-    if samples := result.get("samples"):
-        prompts = [str(sample["prompt"]) for sample in samples]
+def _prompts(samples: Sequence[Result]) -> list[str]:
+    return [str(sample["prompt"]) for sample in samples]
+
+
+def _pass_rates(samples: Sequence[Result]) -> dict[str, dict[str, float]]:
+    """Each prompt's pass@k, for powers of two up to the samples that every prompt has, if a score is always 0 or 1."""
+    prompts = _prompts(samples)
+    if (fewest := min(Counter(prompts).values())) < 2:
+        return {}
+    binary = {name: values for name, values in _scores(samples).items() if set(values) <= {0, 1, None}}
+    rates = {}
+    for name in ["reward"] if "reward" in binary else binary:
+        scored = defaultdict(list)
+        for prompt, value in zip(prompts, binary[name], strict=True):
+            if value is not None:
+                scored[prompt].append(int(value))
+        for k in sorted({2**power for power in range(fewest.bit_length())} | {fewest}):
+            rates[f"{PASS_AT}{k}{name.removeprefix('reward')}"] = {
+                prompt: pass_at_k(len(own), sum(own), k) for prompt, own in scored.items() if len(own) >= k
+            }
+    return rates
+
+
+def _over_episodes(result: Mapping[str, Any]) -> Estimate | None:
+    if result.get("reward_std") is None or (episodes := result.get("episodes", 0)) < 2:
+        return None
+    return Estimate(result["reward"], result["reward_std"] / math.sqrt(episodes - 1), episodes - 1)
+
+
+def _described(evaluation: Mapping[str, Any]) -> Result:
+    result = dict(evaluation)
+    if samples := evaluation.get("samples"):
         for name, values in _scores(samples).items():
-            estimate = _estimate(name, values, prompts)
-            # A task may know its figure exactly, and show samples only as examples.
+            estimate = _estimate(name, values, _prompts(samples))
+            # A task may know its metric exactly, and show samples only as examples.
             if estimate and (result.get(name) is None or math.isclose(result[name], estimate[name], abs_tol=1e-6)):
-                figures |= estimate
-        figures["diversity"] = diversity([str(sample["completion"]) for sample in samples])
-    elif result.get("reward_std") is not None and (episodes := result.get("episodes", 0)) > 1:
-        radius = _quantile(episodes) * result["reward_std"] / math.sqrt(episodes - 1)
-        figures["reward_interval"] = [result["reward"] - radius, result["reward"] + radius]
-    return figures
+                result |= estimate
+        for name, rates in _pass_rates(samples).items():
+            result |= _estimate(name, [*rates.values()], [*rates], share=True)
+        result["diversity"] = diversity([str(sample["completion"]) for sample in samples])
+    elif episodes := _over_episodes(evaluation):
+        result["reward_interval"] = episodes.interval
+    return result
 
 
-def compare(after: Mapping[str, Any], before: Mapping[str, Any] | None) -> Figures:
-    """`after` with intervals and diversity; given `before`, also `before`, `change` and `win_rate`."""
+def paired_samples(after: Mapping[str, Any], before: Mapping[str, Any]) -> list[tuple[Result, Result]]:
+    """The samples of two evaluations that answer the same prompt: its first with its first, and so on."""
+    new, old = after.get("samples") or [], before.get("samples") or []
+    # One model's prompts may end in a prefill that the other's lack.
+    if len(new) == len(old) and all(
+        max(both, key=len).startswith(min(both, key=len)) for both in zip(_prompts(new), _prompts(old), strict=True)
+    ):
+        return [(now, then | {"prompt": now["prompt"]}) for now, then in zip(new, old, strict=True)]
+    waiting = defaultdict(list)
+    for sample in reversed(old):
+        waiting[str(sample["prompt"])].append(sample)
+    return [(sample, partners.pop()) for sample in new if (partners := waiting[str(sample["prompt"])])]
+
+
+def examples(result: Mapping[str, Any], count: int) -> list[tuple[Result, ...]]:
+    """A sample for each of the first few prompts, after the earlier policy's where there is one."""
+    rows: list[tuple[Result, ...]] = [pair[::-1] for pair in paired_samples(result, result.get("before", {}))]
+    first: dict[str, tuple[Result, ...]] = {}
+    for row in rows or [(sample,) for sample in result.get("samples", [])]:
+        first.setdefault(str(row[-1]["prompt"]), row)
+    return [*first.values()][:count]
+
+
+def compare(after: Mapping[str, Any], before: Mapping[str, Any] | None) -> Result:
+    """`after` with intervals, pass@k and diversity; given `before`, also `before`, `change` and `win_rate`."""
     result = _described(after)
     if before is None:
         return result
@@ -93,61 +148,26 @@ def compare(after: Mapping[str, Any], before: Mapping[str, Any] | None) -> Figur
         for name, value in result.items()
         if isinstance(value, float) and isinstance(start.get(name), float)
     }
-    new, old = after.get("samples") or [], before.get("samples") or []
-    prompts = [str(sample["prompt"]) for sample in new]
-    if prompts and prompts == [str(sample["prompt"]) for sample in old]:
-        earlier = _scores(old)
+
+    def add_paired(name: str, new: Scores, old: Scores, clusters: Sequence[Hashable]) -> None:
+        gains = [None if a is None or b is None else a - b for a, b in zip(new, old, strict=True)]
+        change.update(_estimate(name, gains, clusters, share=False))
+        if name == "reward":
+            wins = [None if gain is None else float(np.sign(gain) + 1) / 2 for gain in gains]
+            result.update(_estimate("win_rate", wins, clusters, share=True))
+
+    returns, earlier_returns = after.get("reward_by_episode", []), before.get("reward_by_episode", [])
+    if pairs := paired_samples(after, before):
+        new, old = zip(*pairs, strict=True)
+        scores, rates = _scores(old), _pass_rates(old)
         for name, values in _scores(new).items():
-            if name in earlier and f"{name}_interval" in result:
-                gains = [None if a is None or b is None else a - b for a, b in zip(values, earlier[name], strict=True)]
-                change |= _estimate(name, gains, prompts, share=False)
-                if name == "reward":
-                    wins = [None if gain is None else float(np.sign(gain) + 1) / 2 for gain in gains]
-                    result |= _estimate("win_rate", wins, prompts, share=True)
+            if name in scores and f"{name}_interval" in result:
+                add_paired(name, values, scores[name], _prompts(new))
+        for name, own in _pass_rates(new).items():
+            if name in rates and name in change:
+                add_paired(name, [*own.values()], [*map(rates[name].get, own)], [*own])
+    elif returns and len(returns) == len(earlier_returns):
+        add_paired("reward", returns, earlier_returns, range(len(returns)))
+    elif (now := _over_episodes(after)) and (then := _over_episodes(before)):
+        change["reward_interval"] = now.minus(then).interval
     return result
-
-
-@dataclass(frozen=True)
-class Cell:
-    value: str = ""
-    interval: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.value} {self.interval}".strip()
-
-
-def number(value: Any, sign: str = "") -> str:
-    if value is None:
-        return ""
-    return f"{value:{sign},.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def in_order(names: Sequence[str]) -> list[str]:
-    """The figures that people look for first, and then the rest as they came."""
-    return sorted(names, key=lambda name: (*LEADING, name.partition("/")[0]).index(name.partition("/")[0]))
-
-
-def table(result: Mapping[str, Any]) -> dict[str, list[Cell]]:
-    """A comparison's figures by name: before, after and change, or the result alone."""
-
-    def cell(figures: Mapping[str, Any], name: str, sign: str = "") -> Cell:
-        interval = figures.get(f"{name}_interval")
-        bounds = f"[{number(interval[0], sign)}, {number(interval[1], sign)}]" if interval else ""
-        return Cell(number(figures.get(name), sign), bounds)
-
-    names = in_order([name for name, value in result.items() if is_number(value) and name != "iterations"])
-    if "before" not in result:
-        return {name: [cell(result, name)] for name in names}
-    return {
-        name: [cell(result["before"], name), cell(result, name), cell(result["change"], name, "+")] for name in names
-    }
-
-
-def evaluation_table(result: Figures) -> dict[str, list[Cell]]:
-    """`table`, with the figure that the run itself recorded under its own reward."""
-    trained = table(result.get("training_reward", {}))
-    return table(result) | ({"training reward": trained["reward"]} if "reward" in trained else {})

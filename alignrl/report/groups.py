@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from alignrl.config.raw import shown
-from alignrl.report.comparison import EVALUATION, Figures, compare
+from alignrl.config.registry import Registry
+from alignrl.report.comparison import EVALUATION, Result, compare, is_number
+from alignrl.report.estimates import Estimate
 from alignrl.report.logs import History
+from alignrl.report.vocabulary import Vocabulary, stored_classes
 from alignrl.run.run import Run
 from alignrl.system.files import read_json
 
@@ -28,17 +31,36 @@ def flattened(value: Any, key: str = "") -> dict[str, str]:
 class Record:
     """All that a page shows of one run, read once."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, registry: Registry) -> None:
         self.run, self.name = run, run.path.name
-        self.options = flattened(shown(run.config))
-        self.history = History.read(run.path)
+        tables = run.config
+        self.options, self.classes = flattened(shown(tables)), stored_classes(tables, registry)
+        option = getattr(self.classes.get("algorithm"), "repeats_option", None)
+        self.repeats: int = tables.get("algorithm", {}).get(option, 1)
+        """How many independent learners its metrics are the mean of."""
+        self.history = History.read(run.path / "metrics.jsonl")
+        self.validation = History.read(run.path / "validation.jsonl")
         self.is_finished = run.finished
         summary, evaluation = read_json(run.path / "summary.json"), read_json(run.path / EVALUATION)
         self.result = compare(summary, summary.get("before")) if summary else None
         self.evaluation = evaluation if summary and evaluation and _is_current(evaluation, summary, run.path) else None
+        self.best = compare(summary["best"], None) if summary.get("best") else None
+
+    def with_intervals(self, result: Result) -> Result:
+        """The result with an interval in place of each standard error over the run's learners."""
+        result = dict(result)
+        for name in [name for name in result if is_number(result.get(f"{name}_stderr")) and self.repeats > 1]:
+            stderr = result.pop(f"{name}_stderr")
+            if is_number(result[name]):
+                result[f"{name}_interval"] = Estimate(result[name], stderr, self.repeats - 1).interval
+        return result
 
 
-def _is_current(evaluation: Figures, summary: Figures, folder: Path) -> bool:
+def vocabulary_of(records: Sequence[Record]) -> Vocabulary:
+    return Vocabulary.of(cls for record in records for cls in record.classes.values())
+
+
+def _is_current(evaluation: Result, summary: Result, folder: Path) -> bool:
     """One made before a resume is about a model that has since been replaced."""
     if "iterations" in evaluation:
         return bool(evaluation["iterations"] >= summary.get("iterations", 0))
@@ -52,6 +74,13 @@ class Group:
     options: dict[str, str]
     records: list[Record] = field(default_factory=list)
     label: str = ""
+
+    @property
+    def size(self) -> str:
+        """Its seeds, and the learners of each, in words."""
+        count, repeats = len(self.records), self.records[0].repeats
+        seeds = f"{count} seed{'s' * (count > 1)}"
+        return seeds if repeats == 1 else f"{repeats:,} runs" + f" for each of {seeds}" * (count > 1)
 
 
 def grouped(records: Sequence[Record]) -> list[Group]:
@@ -85,6 +114,9 @@ def _label(groups: Sequence[Group]) -> None:
         return len({tuple(map(group.options.get, keys)) for group in groups})
 
     keys = differing(groups)
+    shared = [key for key in keys if all(key in group.options for group in groups)]
+    if distinct(shared) == distinct(keys):  # an option that only one algorithm has follows from its name
+        keys = shared
     if len(keys) > MAX_LABEL_OPTIONS:
         candidates, keys = keys, []
         for key in candidates:

@@ -1,5 +1,6 @@
 """A run's logs, cut down to what a page can show."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,13 @@ def _parsed(path: Path, lines: list[bytes]) -> list[dict[str, Any]]:
 
 @dataclass
 class History:
-    """`metrics.jsonl` as columns, NaN where a line has no number. Past `MAX_PARSED_LINES`, evenly spaced lines."""
+    """A log of metrics as columns, NaN where a line has no number. Past `MAX_PARSED_LINES`, evenly spaced lines."""
 
     iterations: int
     columns: dict[str, Floats]
 
     @classmethod
-    def read(cls, folder: Path) -> "History":
-        path = folder / "metrics.jsonl"
+    def read(cls, path: Path) -> "History":
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         kept = np.linspace(0, len(lines) - 1, min(len(lines), MAX_PARSED_LINES)).round().astype(int)
         rows = _parsed(path, [lines[at] for at in kept.tolist()])
@@ -49,6 +49,14 @@ class History:
     @property
     def seconds(self) -> float:
         return float(np.nanmean(self.columns["seconds"])) * self.iterations if "seconds" in self.columns else 0.0
+
+    def by_iteration(self, name: str) -> dict[float, float]:
+        return dict(zip(self.columns["iteration"], self.columns[name], strict=True)) if name in self.columns else {}
+
+    def last_tenth(self) -> dict[str, float]:
+        """Each column's mean at the end. That of a standard error is an upper bound on the error of the mean."""
+        ends = {name: column[-math.ceil(len(column) / 10) :] for name, column in self.columns.items()}
+        return {name: float(np.nanmean(end)) for name, end in ends.items() if np.isfinite(end).any()}
 
     def averaged(self, name: str, window: int, points: int) -> Floats:
         """A column's mean in each of `points` windows of iterations, and NaN in a window that has none."""

@@ -1,6 +1,5 @@
 """Filling in the page's template."""
 
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -12,16 +11,18 @@ import jinja2
 from markupsafe import Markup
 
 from alignrl.config.registry import Registry
-from alignrl.report.comparison import Cell, evaluation_table, in_order, is_number, number
-from alignrl.report.groups import Group, Record, differing, grouped
+from alignrl.report.comparison import examples
+from alignrl.report.curves import Curves
+from alignrl.report.groups import Record, differing, grouped, vocabulary_of
 from alignrl.report.logs import first_and_last_samples
+from alignrl.report.outcomes import Outcomes
+from alignrl.report.tables import evaluation_table, number
 from alignrl.run.run import Run
 from alignrl.system.errors import UserError, describe
 from alignrl.system.terminal import printable
 
 SHOWN_SAMPLES = 8
 SHOWN_CHARACTERS = 2000
-MAX_COMPARED_FIGURES = 6
 
 
 @dataclass(frozen=True)
@@ -66,24 +67,27 @@ def _duration(seconds: float) -> str:
 
 
 def render(runs: Sequence[Run], registry: Registry) -> str:
-    from alignrl.report.charts import Curves, colour
+    from alignrl.report.charts import colour, dashes, drawn
 
-    records = [Record(run) for run in runs]
-    groups = grouped(records)
+    records = [Record(run, registry) for run in runs]
+    groups, vocabulary = grouped(records), vocabulary_of(records)
     curves = Curves(groups)
     differences = differing(groups)
+    sections = {record: list(_sections(record, registry)) for group in groups for record in group.records[:1]}
     template = _environment().get_template("page.html")
     return template.render(
         records=records,
         groups=groups,
         colour=colour,
-        table=evaluation_table,
-        outcomes=_outcomes(groups),
-        charts=curves.charts(),
+        dashes=dashes,
+        label=vocabulary.label,
+        table=lambda result: evaluation_table(records[0].with_intervals(result), vocabulary),
+        outcomes=Outcomes.of(groups) if len(records) > 1 else None,
+        charts=drawn(curves.charts()),
         constants=curves.constants(),
         window=max(map(curves.window, groups)),
-        samples={record: _samples(record) for group in groups for record in group.records[:1]},
-        sections={record: list(_sections(record, registry)) for group in groups for record in group.records[:1]},
+        samples={record: _samples(record) for record in sections},
+        sections=sections,
         differences=differences,
         shared={
             k: v for k, v in (records[0] if len(records) == 1 else groups[0]).options.items() if k not in differences
@@ -92,28 +96,10 @@ def render(runs: Sequence[Run], registry: Registry) -> str:
     )
 
 
-def _outcomes(groups: Sequence[Group]) -> dict[str, list[Cell]]:
-    """Each final figure for each group: the mean and standard deviation over its finished seeds."""
-
-    def cell(group: Group, name: str) -> Cell:
-        values = [r.result[name] for r in group.records if r.result and is_number(r.result.get(name))]
-        if len(values) < 2:
-            return Cell(number(values[0]) if values else "")
-        return Cell(number(statistics.mean(values)), f"± {statistics.stdev(values):.2g}")
-
-    results = [record.result or {} for group in groups for record in group.records]
-    names = {name: None for result in results for name, value in result.items() if isinstance(value, float)}
-    return {name: [cell(group, name) for group in groups] for name in in_order([*names])[:MAX_COMPARED_FIGURES]}
-
-
 def _samples(record: Record) -> dict[str, Any]:
     """The evaluation's completions, paired with the starting policy's; failing those, some from training."""
-    result = record.result or {}
-    if after := result.get("samples", [])[:SHOWN_SAMPLES]:
-        before = result.get("before", {}).get("samples", [])[:SHOWN_SAMPLES]
-        if [sample["prompt"] for sample in before] == [sample["prompt"] for sample in after]:
-            return {"headings": ["Before", "After"], "rows": list(zip(before, after, strict=True))}
-        return {"headings": ["Completion"], "rows": [(sample,) for sample in after]}
+    if rows := examples(record.result or {}, SHOWN_SAMPLES):
+        return {"headings": ["Before", "After"] if len(rows[0]) > 1 else ["Completion"], "rows": rows}
     logged = [sample for end in first_and_last_samples(record.run.path) for sample in end[: SHOWN_SAMPLES // 2]]
     return {"headings": ["Completion"], "rows": [(sample,) for sample in logged]}
 

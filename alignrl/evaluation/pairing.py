@@ -1,0 +1,94 @@
+"""Configuring two runs so that their models are measured alike."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from alignrl.config.raw import PYTHON_OBJECT, RawConfig, shown
+from alignrl.config.resolve import Config, configure
+from alignrl.interfaces.algorithm import Algorithm
+from alignrl.interfaces.component import Component
+from alignrl.report.groups import flattened
+from alignrl.run.run import Run
+from alignrl.system.errors import UserError
+
+NAMED_OPTIONS = 8
+
+
+def stored_config(run: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> Config:
+    """A run's config with overrides that leave its model readable."""
+    config = configure(run.path / "config.toml", plugins=plugins, **overrides)
+    for kind in ("task", "algorithm"):
+        trained = run.config.get(kind, {}).get("name", PYTHON_OBJECT)
+        if trained not in (PYTHON_OBJECT, config.components()[kind].name):
+            raise UserError(f"An evaluation cannot change {kind}.name: the model was saved by '{trained}'.")
+    return config
+
+
+@dataclass
+class Pair:
+    """Two runs. One of them is the yardstick, whose seed, rewards and problem both are measured on."""
+
+    runs: tuple[Run, Run]
+    names: tuple[str, str]
+    configs: dict[int, Config]
+    yardstick: int
+    shared_options: set[str]
+    """The task's options that come from the yardstick."""
+
+    @classmethod
+    def of(cls, first: Run, second: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> "Pair":
+        runs = (first, second)
+        names = (first.path.name, second.path.name)
+        if names[0] == names[1]:
+            names = (f"{first.path.parent.name}/{names[0]}", f"{second.path.parent.name}/{names[1]}")
+        tasks = [run.config.get("task", {}).get("name") for run in runs]
+        if tasks[0] != tasks[1] and PYTHON_OBJECT not in tasks:
+            raise UserError(
+                f"{names[0]} is a run of the task '{tasks[0]}' and {names[1]} of '{tasks[1]}', so nothing can measure "
+                "both. To see them side by side, use `alignrl report`."
+            )
+        # A run with no reward, as supervised ones are, has less to compare by.
+        at = int(not first.config.get("reward") and bool(second.config.get("reward")))
+        yardstick = stored_config(runs[at], plugins, overrides)
+        rewards = [_table(reward) for reward in yardstick.rewards]
+        other = stored_config(runs[1 - at], plugins, {**overrides, "reward": rewards})
+
+        task = yardstick.task
+        shared = {*getattr(task, "evaluation_options", ()), *getattr(task, "problem_options", ())}
+        shared &= type(task).model_fields.keys()
+        # Where the task holds the policy, any algorithm can measure it. The other run's might not fit the data.
+        is_tasks_model = all(type(config.algorithm).adopt is Algorithm.adopt for config in (yardstick, other))
+        components = (yardstick if is_tasks_model else other).components()
+        tables = {key: _table(component) for key, component in components.items() if component.kind == key}
+        tables |= {"task": _table(other.task) | {name: getattr(task, name) for name in shared}, "reward": rewards}
+        settings = other.settings.options() | {"seed": yardstick.settings.seed}
+        settings["plugins"] = [*other.settings.plugins, *yardstick.settings.plugins]
+        return cls(runs, names, {at: yardstick, 1 - at: configure(settings | tables, plugins=plugins)}, at, shared)
+
+    def take(self, at: int) -> Config:
+        """Give a config away, so that its models are freed before the next one's are loaded."""
+        return self.configs.pop(at)
+
+    def notes(self) -> Iterator[str]:
+        """What is used where the runs differ."""
+        name, other = self.names[self.yardstick], self.names[1 - self.yardstick]
+        config, stored = self.configs[self.yardstick], [flattened(shown(run.config)) for run in self.runs]
+        differing = [key for key in stored[0] | stored[1] if stored[0].get(key) != stored[1].get(key)]
+        if config.rewards and any(key.partition(".")[0] == "reward" for key in differing):
+            titles = " and ".join(f"'{reward.title}'" for reward in config.rewards)
+            yield f"The runs trained with different rewards. Both are scored here by {titles}."
+        options = dict.fromkeys(key.split(".")[1] for key in differing if key.startswith("task."))
+        if shared := [f"task.{option}" for option in options if option in self.shared_options]:
+            yield f"The runs differ in {', '.join(shared)}. Both are evaluated as {name} is, and not as {other} was."
+        # An option that one config lacks is only newer than that run.
+        options = dict.fromkeys(
+            key.split(".")[1] for key in differing if key.startswith("task.") and all(key in one for one in stored)
+        )
+        if own := [f"task.{option}" for option in options if option not in self.shared_options]:
+            more = f" and {len(own) - NAMED_OPTIONS} more" * (len(own) > NAMED_OPTIONS)
+            yield f"Each run keeps its own {', '.join(own[:NAMED_OPTIONS])}{more}."
+
+
+def _table(component: Component) -> RawConfig:
+    return {"name": type(component), **component.options()}

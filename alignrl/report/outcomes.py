@@ -1,0 +1,136 @@
+"""How each setting ended, over its repeats, and how it differs from the first."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from alignrl.report.comparison import is_number
+from alignrl.report.estimates import Estimate
+from alignrl.report.groups import Group, Record, vocabulary_of
+from alignrl.report.tables import Cell, aligned
+from alignrl.report.vocabulary import PASS_AT
+
+MAX_COLUMNS = 6
+TERMINAL_COLUMNS = 3
+TRAINING = "training "
+"""Starts the name of a metric's mean over the last tenth of training."""
+
+
+class Repeats(NamedTuple):
+    """A metric of one run: the mean over its independent learners, of which most runs have one."""
+
+    mean: float
+    stderr: float
+    learners: int
+
+
+def _by_seed(group: Group, name: str) -> dict[str | None, Repeats]:
+    found = {}
+    for record in group.records:
+        metrics = _final_metrics(record)
+        if is_number(mean := metrics.get(name)):
+            stderr = metrics.get(f"{name}_stderr")
+            found[record.options.get("seed")] = Repeats(mean, stderr or 0.0, 1 if stderr is None else record.repeats)
+    return found
+
+
+def _final_metrics(record: Record) -> dict[str, float]:
+    if not record.result:
+        return {}
+    late = record.history.last_tenth() if record.is_finished else {}
+    return {TRAINING + name: value for name, value in late.items()} | record.result
+
+
+def _pooled(repeats: Sequence[Repeats]) -> Estimate:
+    return Estimate.pooled(*zip(*repeats, strict=True))
+
+
+def estimate(group: Group, name: str) -> Estimate | None:
+    found = _by_seed(group, name)
+    return _pooled([*found.values()]) if found else None
+
+
+def difference(group: Group, baseline: Group, name: str) -> tuple[Estimate, str] | None:
+    """The group's mean minus the baseline's, and how they were compared."""
+    own, other = _by_seed(group, name), _by_seed(baseline, name)
+    if not own or not other:
+        return None
+    shared = [seed for seed in own if seed in other]
+    # Learners within a run have no partners, and say much more than a few seeds do.
+    if len(shared) > 1 and all(repeats.learners == 1 for repeats in [*own.values(), *other.values()]):
+        gains = [own[seed].mean - other[seed].mean for seed in shared]
+        return Estimate.pooled(gains), f"paired by {len(shared)} seeds"
+    gain = _pooled([*own.values()]).minus(_pooled([*other.values()]))
+    return gain, "unpaired" if gain.interval else "too few seeds for an interval"
+
+
+@dataclass
+class Row:
+    index: int
+    """Of its group."""
+    label: str
+    about: str
+    cells: list[Cell]
+
+
+@dataclass
+class Outcomes:
+    names: list[str]
+    means: list[Row]
+    differences: list[Row]
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], columns: int = MAX_COLUMNS) -> "Outcomes":
+        names = _chosen_metrics(groups)[:columns]
+        means, differences = [], []
+        for index, group in enumerate(groups):
+            estimates = [estimate(group, name) for name in names]
+            cells = [Cell.of(float(found.mean), found.interval) if found else Cell() for found in estimates]
+            means.append(Row(index, group.label, _size([record for record in group.records if record.result]), cells))
+            gains = [difference(group, groups[0], name) for name in names] if index else []
+            if methods := [gain[1] for gain in gains if gain]:
+                cells = [Cell.of(float(g[0].mean), g[0].interval, signed=True) if g else Cell() for g in gains]
+                differences.append(Row(index, group.label, methods[0], cells))
+        return cls(names, means, differences)
+
+    @property
+    def has_intervals(self) -> bool:
+        return any(cell.interval for row in self.means for cell in row.cells)
+
+    @property
+    def has_training(self) -> bool:
+        return any(name.startswith(TRAINING) for name in self.names)
+
+    def lines(self) -> Iterator[str]:
+        rows: list[list[object]] = [["", *self.names, ""], *([r.label, *r.cells, r.about] for r in self.means)]
+        if self.differences:
+            rows += [[""], ["Difference from the first:"], *([r.label, *r.cells, r.about] for r in self.differences)]
+        yield from aligned(rows)
+        if self.has_intervals:
+            yield "\nBrackets hold 95% confidence intervals."
+        if self.has_training:
+            yield "A training metric is the mean over the last tenth of the iterations. The others evaluate the result."
+
+
+def _size(records: Sequence[Record]) -> str:
+    return Group({}, list(records)).size if records else "no result yet"
+
+
+def _chosen_metrics(groups: Sequence[Group]) -> list[str]:
+    """The leading metric at the end of training, and then the evaluations' own, without those that say nothing."""
+    records = [record for group in groups for record in group.records]
+    vocabulary, finals = vocabulary_of(records), [_final_metrics(record) for record in records]
+    numbers = {name: None for final in finals for name, value in final.items() if isinstance(value, float)}
+    late = vocabulary.in_order(name.removeprefix(TRAINING) for name in numbers if name.startswith(TRAINING))
+    evaluated = [name for name in numbers if not name.startswith(TRAINING) and not name.endswith(("_stderr", "_std"))]
+    widest = max((name for name in evaluated if name.startswith(PASS_AT)), key=evaluated.index, default=None)
+
+    def says_something(name: str) -> bool:
+        values = [final[name] for final in finals if is_number(final.get(name))]
+        return name == "reward" or len(values) < 2 or bool(np.ptp(values))
+
+    kept = [name for name in evaluated if says_something(name) and (name == widest or not name.startswith(PASS_AT))]
+    names = vocabulary.in_order(kept)
+    return [*names[:1], *(TRAINING + name for name in late[:1] if name in vocabulary.headline), *names[1:]]

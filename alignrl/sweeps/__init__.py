@@ -1,0 +1,1 @@
+"""A run for each combination of some options, and one comparison."""
