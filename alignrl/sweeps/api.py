@@ -52,7 +52,7 @@ def sweep(
     """Train a run for each combination of the grid's values, as in `{"algorithm.alpha": [0.1, 0.5], "seed": range(3)}`.
 
     The rest is as for `train`. The same call with the same `out` keeps the finished runs and resumes the others.
-    `jobs` is how many train at once. With `jobs=1`, or with Python objects among the options, they train in this process.
+    `jobs` is how many train at once. With `jobs=1`, or with a Python object as an option, they train in this process.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("A sweep starts its own processes. Start it without torchrun.")

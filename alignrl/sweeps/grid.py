@@ -55,7 +55,7 @@ def parse_grid(arguments: Iterable[str]) -> tuple[dict[str, list[Any]], list[str
         if len(pieces) == 1:
             fixed.append(argument)
         elif all(pieces):
-            grid[key] = [parse_overrides([f"value={piece}"])["value"] for piece in pieces]
+            grid[key] = [parse_overrides([f"one={piece}"])["one"] for piece in pieces]
         else:
             raise UserError(f"{key} has an empty value beside a comma. Leave no space after a comma.")
     return grid, fixed
