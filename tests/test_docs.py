@@ -1,5 +1,6 @@
 """The manual says what the code does."""
 
+import importlib
 import re
 import runpy
 import shlex
@@ -41,6 +42,15 @@ def test_the_training_commands_resolve(page, tmp_path, monkeypatch):
             alignrl.configure(recipe, **parse_overrides(rest))
 
 
+def test_the_architecture_names_only_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    files = [path.as_posix() for folder in ("alignrl", "plugins") for path in (ROOT / folder).rglob("*.py")]
+    links = re.findall(r"\[([\w/]+\.py)\]\((.*?)\)", text)
+    assert links and all(target.endswith(f"/{name}") and (ROOT / "docs" / target).is_file() for name, target in links)
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert any(file.endswith(f"/{name}") for file in files), name
+
+
 @pages
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(
@@ -53,6 +63,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_options_reference_is_current():
-    rendered = runpy.run_path(str(ROOT / "docs/generate_options.py"))["render"]()
-    assert (ROOT / "docs/options.md").read_text(encoding="utf-8") == rendered, "run: make docs"
+@pytest.mark.parametrize("name", ["options", "api"])
+def test_a_generated_page_is_current(name):
+    rendered = runpy.run_path(str(ROOT / f"docs/generate_{name}.py"))["render"]()
+    assert (ROOT / f"docs/{name}.md").read_text(encoding="utf-8") == rendered, "run: make docs"
+
+
+@pytest.mark.parametrize("package", ["alignrl", *sorted(folder.name for folder in ROOT.glob("plugins/alignrl_*"))])
+def test_the_public_names_are_those_on_their_page(package):
+    section = (ROOT / "docs/api.md").read_text(encoding="utf-8").partition(f"## `{package}`\n")[2].partition("\n## ")[0]
+    module = importlib.import_module(package)
+    exported = {name: getattr(module, name) for name in getattr(module, "__all__", [])}
+    assert set(re.findall(r"(?m)^\| \[`(\w+)`\]", section)) == exported.keys()

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import normalise, shown
+from alignrl.config.defaults import USER
+from alignrl.config.raw import shown
 from alignrl.config.resolve import Config
 from alignrl.evaluation.pairing import Pair, stored_config
+from alignrl.interfaces.options import EvaluationOnly
 from alignrl.report.comparison import EVALUATION, Result, compare, examples, paired_samples
 from alignrl.report.groups import flattened
 from alignrl.report.tables import aligned, evaluation_table
@@ -41,10 +43,15 @@ def evaluate(
     another measure. Pass again any object that `config.toml` could not hold.
     """
     runs = [Run(folder, plugins=plugins, **overrides) for folder in (path, other) if folder is not None]
-    display = Display(quiet=quiet)
     if other is None:
-        return _against_start(runs[0], stored_config(runs[0], plugins, overrides), overrides, display)
-    return _against_each_other(Pair.of(runs[0], runs[1], plugins, overrides), overrides, display)
+        config = stored_config(runs[0], plugins, overrides)
+        return _against_start(runs[0], config, _display(config, quiet))
+    pair = Pair.of(runs[0], runs[1], plugins, overrides)
+    return _against_each_other(pair, _display(pair.configs[pair.yardstick], quiet))
+
+
+def _display(config: Config, quiet: bool) -> Display:
+    return Display(Vocabulary.of(config.components().values()), quiet=quiet)
 
 
 def _setup(config: Config, evaluated: Sequence[Run], display: Display) -> Setup:
@@ -55,14 +62,14 @@ def _setup(config: Config, evaluated: Sequence[Run], display: Display) -> Setup:
     return setup
 
 
-def _changed_inputs(inputs: Inputs, provenance: Result, config: Config, overrides: Mapping[str, Any]) -> list[str]:
+def _changed_inputs(inputs: Inputs, provenance: Result, config: Config) -> list[str]:
     """Without what the user has just chosen to evaluate on."""
-    chosen = normalise(overrides).get("task", {}).keys() & getattr(config.task, "evaluation_options", set())
-    changed = inputs.changed_since(provenance["inputs"] or {})
-    return [name for name in changed if name.removeprefix("task.") not in chosen]
+    free = [f"task.{option}" for option in config.task.marked(EvaluationOnly)]
+    replaced = [name for name in free if config.sources.get(name) == USER]
+    return [name for name in inputs.changed_since(provenance["inputs"] or {}) if name not in replaced]
 
 
-def _against_start(run: Run, config: Config, overrides: Mapping[str, Any], display: Display) -> Result:
+def _against_start(run: Run, config: Config, display: Display) -> Result:
     provenance, summary = model_provenance(run), read_json(run.path / "summary.json")
     setup = _setup(config, [run], display)
     with setup.started():
@@ -71,7 +78,7 @@ def _against_start(run: Run, config: Config, overrides: Mapping[str, Any], displ
         setup.algorithm.adopt(run.model_folder)
         result = compare(measure(setup), before)
 
-    changed = _changed_inputs(inputs, provenance, config, overrides)
+    changed = _changed_inputs(inputs, provenance, config)
     result["inputs"] = inputs.digests
     if provenance["iterations"] is not None:
         result["iterations"] = provenance["iterations"]
@@ -82,7 +89,7 @@ def _against_start(run: Run, config: Config, overrides: Mapping[str, Any], displ
         result["training_reward"] = _rewards_only(compare(summary, summary.get("before")))
     result["notes"] = [*_provenance_notes(run, provenance, changed), *_disagreements(result)]
     if setup.processes.is_main:
-        for line in _lines(result, Vocabulary.of(config.components().values())):
+        for line in _lines(result, display.vocabulary):
             display.say(line)
         try:
             write_json(run.path / EVALUATION, result)
@@ -92,27 +99,25 @@ def _against_start(run: Run, config: Config, overrides: Mapping[str, Any], displ
     return result
 
 
-def _against_each_other(pair: Pair, overrides: Mapping[str, Any], display: Display) -> Result:
-    provenances, vocabulary = [*map(model_provenance, pair.runs)], Vocabulary.of(pair.configs[0].components().values())
+def _against_each_other(pair: Pair, display: Display) -> Result:
+    provenances = [*map(model_provenance, pair.runs)]
     measured, digests, notes = [], [], [*pair.notes()]
     for at, (run, name, provenance) in enumerate(zip(pair.runs, pair.names, provenances, strict=True)):
-        metrics, inputs, changed = _measure_one(pair, at, provenance, overrides, display)
+        metrics, inputs, changed = _measure_one(pair, at, provenance, display)
         measured.append(metrics | ({"iterations": provenance["iterations"]} if provenance["iterations"] else {}))
         digests.append(inputs)
         notes += [f"{name}: {note}" for note in _provenance_notes(run, provenance, changed)]
     result = compare(measured[1], measured[0])
-    if not result["change"]:
+    if "reward" not in result["change"] and not (pair.has_one_algorithm and result["change"]):
         raise UserError(f"{' and '.join(pair.names)} have no metric in common. Evaluate each by itself.")
     result["runs"] = [str(run.path) for run in pair.runs]
     result["notes"] = [*notes, *_comparability_notes(result, digests)]
-    for line in _lines(result, vocabulary, pair.names):
+    for line in _lines(result, display.vocabulary, pair.names):
         display.say(line)
     return result
 
 
-def _measure_one(
-    pair: Pair, at: int, provenance: Result, overrides: Mapping[str, Any], display: Display
-) -> tuple[Result, dict[str, str], list[str]]:
+def _measure_one(pair: Pair, at: int, provenance: Result, display: Display) -> tuple[Result, dict[str, str], list[str]]:
     """One run's metrics, its inputs' digests, and the inputs that have changed since it trained."""
     display.say(f"Evaluating {pair.names[at]}.")
     config = pair.take(at)
@@ -121,7 +126,7 @@ def _measure_one(
         inputs = Inputs(setup)
         setup.algorithm.adopt(pair.runs[at].model_folder)
         metrics = measure(setup)
-    changed = _changed_inputs(inputs, provenance, config, overrides)
+    changed = _changed_inputs(inputs, provenance, config)
     if at != pair.yardstick:  # the pair's own notes say what this run was given in place of its own
         given = (*(f"task.{option}" for option in pair.shared_options), *map(reward_name, config.rewards))
         changed = [name for name in changed if not name.startswith(given)]
@@ -133,7 +138,7 @@ def _comparability_notes(result: Result, digests: Sequence[Mapping[str, str]]) -
     if different := [name.rstrip(",") for name in first if second.get(name, first[name]) != first[name]]:
         yield (
             f"These inputs differ between the runs: {'; '.join(different)}. "
-            "A metric that is measured against one of them, such as kl or length, is not on one scale."
+            "A metric that is measured against one of them, such as kl, is not on one scale."
         )
     most = max(len(side.get("samples", [])) for side in (result, result["before"]))
     if (paired := len(paired_samples(result, result["before"]))) < most:
@@ -196,8 +201,8 @@ def _lines(result: Result, vocabulary: Vocabulary, names: Sequence[str] = ()) ->
     if any(value for name, value in result.items() if name.endswith("_interval")):
         yield "Brackets hold 95% confidence intervals."
     if names:
-        pairing = ", paired on the same prompts or episodes" * ("win_rate" in result)
-        yield f"The difference is {second} minus {first}{pairing}."
+        pairing = ", paired on the same prompts or episodes" * ("win_rate" in result or "cases" in result)
+        yield f"The difference is the second run minus the first{pairing}."
     elif "iterations" in result:
         yield f"The model is from iteration {result['iterations']}."
     samples = result.get("samples", [])

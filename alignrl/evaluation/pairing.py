@@ -6,9 +6,8 @@ from typing import Any
 
 from alignrl.config.raw import PYTHON_OBJECT, RawConfig, shown
 from alignrl.config.resolve import Config, configure
-from alignrl.interfaces.algorithm import Algorithm
 from alignrl.interfaces.component import Component
-from alignrl.report.groups import flattened
+from alignrl.interfaces.options import EvaluationOnly
 from alignrl.run.run import Run
 from alignrl.system.errors import UserError
 
@@ -35,6 +34,8 @@ class Pair:
     yardstick: int
     shared_options: set[str]
     """The task's options that come from the yardstick."""
+    has_one_algorithm: bool
+    """If not, a metric other than the reward may mean something else on each side."""
 
     @classmethod
     def of(cls, first: Run, second: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> "Pair":
@@ -55,16 +56,16 @@ class Pair:
         other = stored_config(runs[1 - at], plugins, {**overrides, "reward": rewards})
 
         task = yardstick.task
-        shared = {*getattr(task, "evaluation_options", ()), *getattr(task, "problem_options", ())}
-        shared &= type(task).model_fields.keys()
-        # Where the task holds the policy, any algorithm can measure it. The other run's might not fit the data.
-        is_tasks_model = all(type(config.algorithm).adopt is Algorithm.adopt for config in (yardstick, other))
-        components = (yardstick if is_tasks_model else other).components()
+        shared = type(task).model_fields.keys() & {*task.problem_options, *task.marked(EvaluationOnly)}
+        # The other run's own algorithm might not fit the yardstick's data.
+        is_interchangeable = yardstick.algorithm.exports_task_policy and other.algorithm.exports_task_policy
+        components = (yardstick if is_interchangeable else other).components()
         tables = {key: _table(component) for key, component in components.items() if component.kind == key}
         tables |= {"task": _table(other.task) | {name: getattr(task, name) for name in shared}, "reward": rewards}
         settings = other.settings.options() | {"seed": yardstick.settings.seed}
         settings["plugins"] = [*other.settings.plugins, *yardstick.settings.plugins]
-        return cls(runs, names, {at: yardstick, 1 - at: configure(settings | tables, plugins=plugins)}, at, shared)
+        configs = {at: yardstick, 1 - at: configure(settings | tables, plugins=plugins)}
+        return cls(runs, names, configs, at, shared, type(configs[0].algorithm) is type(configs[1].algorithm))
 
     def take(self, at: int) -> Config:
         """Give a config away, so that its models are freed before the next one's are loaded."""
@@ -73,18 +74,15 @@ class Pair:
     def notes(self) -> Iterator[str]:
         """What is used where the runs differ."""
         name, other = self.names[self.yardstick], self.names[1 - self.yardstick]
-        config, stored = self.configs[self.yardstick], [flattened(shown(run.config)) for run in self.runs]
-        differing = [key for key in stored[0] | stored[1] if stored[0].get(key) != stored[1].get(key)]
-        if config.rewards and any(key.partition(".")[0] == "reward" for key in differing):
+        config, rewards = self.configs[self.yardstick], [run.config.get("reward") for run in self.runs]
+        if config.rewards and rewards[0] != rewards[1]:
             titles = " and ".join(f"'{reward.title}'" for reward in config.rewards)
             yield f"The runs trained with different rewards. Both are scored here by {titles}."
-        options = dict.fromkeys(key.split(".")[1] for key in differing if key.startswith("task."))
+        # An option that one config lacks is only newer than that run.
+        tasks = [shown(run.config.get("task", {})) for run in self.runs]
+        options = [option for option, value in tasks[0].items() if tasks[1].get(option, value) != value]
         if shared := [f"task.{option}" for option in options if option in self.shared_options]:
             yield f"The runs differ in {', '.join(shared)}. Both are evaluated as {name} is, and not as {other} was."
-        # An option that one config lacks is only newer than that run.
-        options = dict.fromkeys(
-            key.split(".")[1] for key in differing if key.startswith("task.") and all(key in one for one in stored)
-        )
         if own := [f"task.{option}" for option in options if option not in self.shared_options]:
             more = f" and {len(own) - NAMED_OPTIONS} more" * (len(own) > NAMED_OPTIONS)
             yield f"Each run keeps its own {', '.join(own[:NAMED_OPTIONS])}{more}."

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from alignrl.run.run import Run
 
 hookspec = pluggy.HookspecMarker("alignrl")
+"""Marks a function that declares a hook."""
 hookimpl = pluggy.HookimplMarker("alignrl")
+"""Marks a function that implements the hook of its name."""
 
 
 @hookspec
@@ -86,6 +88,12 @@ def alignrl_commands() -> Iterable[Callable[..., None]]:
 
 
 @hookspec
+def alignrl_option_hints(name: str) -> Iterable[str]:
+    """Return a sentence that says what to use in place of an unknown option, such as another library's, or nothing."""
+    raise NotImplementedError
+
+
+@hookspec
 def alignrl_checks(subject: Subject) -> Iterable[Check]:
     """Return what `alignrl check` is to ask of this component, or nothing if it is not of the plugin's concern."""
     raise NotImplementedError
@@ -116,3 +124,8 @@ def alignrl_iteration_finished(run: Run, metrics: dict[str, Any], samples: list[
 @hookspec
 def alignrl_run_finished(run: Run) -> None:
     """A run has written its model and summary."""
+
+
+@hookspec
+def alignrl_run_closed(run: Run) -> None:
+    """A run that started is over, whether it finished, failed or was stopped. Close what was opened for it."""

@@ -1,7 +1,7 @@
 """A policy's evaluation beside another's, with confidence intervals."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from alignrl.report.estimates import Estimate, Interval, t_quantile
-from alignrl.report.vocabulary import PASS_AT
 
 EVALUATION = "evaluation.json"
 Result = dict[str, Any]
@@ -47,11 +46,6 @@ def diversity(completions: Sequence[str]) -> float:
     return len(set(pairs)) / len(pairs)
 
 
-def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """1 − C(n − c, k) / C(n, k): the unbiased estimate that one of k samples is correct (Chen et al., 2021)."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
-
-
 def _estimate(name: str, values: Scores, prompts: Sequence[Hashable], *, share: bool | None = None) -> Result:
     known = [(value, prompt) for value, prompt in zip(values, prompts, strict=True) if value is not None]
     if not known:
@@ -73,25 +67,6 @@ def _prompts(samples: Sequence[Result]) -> list[str]:
     return [str(sample["prompt"]) for sample in samples]
 
 
-def _pass_rates(samples: Sequence[Result]) -> dict[str, dict[str, float]]:
-    """Each prompt's pass@k, for powers of two up to the samples that every prompt has, if a score is always 0 or 1."""
-    prompts = _prompts(samples)
-    if (fewest := min(Counter(prompts).values())) < 2:
-        return {}
-    binary = {name: values for name, values in _scores(samples).items() if set(values) <= {0, 1, None}}
-    rates = {}
-    for name in ["reward"] if "reward" in binary else binary:
-        scored = defaultdict(list)
-        for prompt, value in zip(prompts, binary[name], strict=True):
-            if value is not None:
-                scored[prompt].append(int(value))
-        for k in sorted({2**power for power in range(fewest.bit_length())} | {fewest}):
-            rates[f"{PASS_AT}{k}{name.removeprefix('reward')}"] = {
-                prompt: pass_at_k(len(own), sum(own), k) for prompt, own in scored.items() if len(own) >= k
-            }
-    return rates
-
-
 def _over_episodes(result: Mapping[str, Any]) -> Estimate | None:
     if result.get("reward_std") is None or (episodes := result.get("episodes", 0)) < 2:
         return None
@@ -106,11 +81,12 @@ def _described(evaluation: Mapping[str, Any]) -> Result:
             # A task may know its metric exactly, and show samples only as examples.
             if estimate and (result.get(name) is None or math.isclose(result[name], estimate[name], abs_tol=1e-6)):
                 result |= estimate
-        for name, rates in _pass_rates(samples).items():
-            result |= _estimate(name, [*rates.values()], [*rates], share=True)
         result["diversity"] = diversity([str(sample["completion"]) for sample in samples])
     elif episodes := _over_episodes(evaluation):
         result["reward_interval"] = episodes.interval
+    for name, cases in evaluation.get("cases", {}).items():
+        if f"{name}_interval" not in result and None not in cases.values():
+            result[f"{name}_interval"] = mean_interval([*cases.values()], [*cases])
     return result
 
 
@@ -138,7 +114,7 @@ def examples(result: Mapping[str, Any], count: int) -> list[tuple[Result, ...]]:
 
 
 def compare(after: Mapping[str, Any], before: Mapping[str, Any] | None) -> Result:
-    """`after` with intervals, pass@k and diversity; given `before`, also `before`, `change` and `win_rate`."""
+    """`after` with intervals and diversity; given `before`, also `before`, `change` and `win_rate`."""
     result = _described(after)
     if before is None:
         return result
@@ -156,18 +132,15 @@ def compare(after: Mapping[str, Any], before: Mapping[str, Any] | None) -> Resul
             wins = [None if gain is None else float(np.sign(gain) + 1) / 2 for gain in gains]
             result.update(_estimate("win_rate", wins, clusters, share=True))
 
-    returns, earlier_returns = after.get("reward_by_episode", []), before.get("reward_by_episode", [])
     if pairs := paired_samples(after, before):
         new, old = zip(*pairs, strict=True)
-        scores, rates = _scores(old), _pass_rates(old)
+        scores = _scores(old)
         for name, values in _scores(new).items():
             if name in scores and f"{name}_interval" in result:
                 add_paired(name, values, scores[name], _prompts(new))
-        for name, own in _pass_rates(new).items():
-            if name in rates and name in change:
-                add_paired(name, [*own.values()], [*map(rates[name].get, own)], [*own])
-    elif returns and len(returns) == len(earlier_returns):
-        add_paired("reward", returns, earlier_returns, range(len(returns)))
-    elif (now := _over_episodes(after)) and (then := _over_episodes(before)):
+    for name, cases in after.get("cases", {}).items():
+        earlier = before.get("cases", {}).get(name, {})
+        add_paired(name, [*cases.values()], [*map(earlier.get, cases)], [*cases])
+    if "reward_interval" not in change and (now := _over_episodes(after)) and (then := _over_episodes(before)):
         change["reward_interval"] = now.minus(then).interval
     return result

@@ -9,6 +9,7 @@ from typing import Any
 
 from alignrl.config.raw import shown
 from alignrl.config.registry import Registry
+from alignrl.interfaces.algorithm import Algorithm
 from alignrl.report.comparison import EVALUATION, Result, compare, is_number
 from alignrl.report.estimates import Estimate
 from alignrl.report.logs import History
@@ -35,7 +36,7 @@ class Record:
         self.run, self.name = run, run.path.name
         tables = run.config
         self.options, self.classes = flattened(shown(tables)), stored_classes(tables, registry)
-        option = getattr(self.classes.get("algorithm"), "repeats_option", None)
+        option = next((cls.repeats_option for cls in self.classes if issubclass(cls, Algorithm)), None)
         self.repeats: int = tables.get("algorithm", {}).get(option, 1)
         """How many independent learners its metrics are the mean of."""
         self.history = History.read(run.path / "metrics.jsonl")
@@ -57,7 +58,7 @@ class Record:
 
 
 def vocabulary_of(records: Sequence[Record]) -> Vocabulary:
-    return Vocabulary.of(cls for record in records for cls in record.classes.values())
+    return Vocabulary.of(cls for record in records for cls in record.classes)
 
 
 def _is_current(evaluation: Result, summary: Result, folder: Path) -> bool:

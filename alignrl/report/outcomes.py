@@ -10,12 +10,13 @@ from alignrl.report.comparison import is_number
 from alignrl.report.estimates import Estimate
 from alignrl.report.groups import Group, Record, vocabulary_of
 from alignrl.report.tables import Cell, aligned
-from alignrl.report.vocabulary import PASS_AT
 
 MAX_COLUMNS = 6
 TERMINAL_COLUMNS = 3
 TRAINING = "training "
 """Starts the name of a metric's mean over the last tenth of training."""
+BEST = "best model's "
+"""Starts the name of a metric of the best validated model."""
 
 
 class Repeats(NamedTuple):
@@ -40,7 +41,8 @@ def _final_metrics(record: Record) -> dict[str, float]:
     if not record.result:
         return {}
     late = record.history.last_tenth() if record.is_finished else {}
-    return {TRAINING + name: value for name, value in late.items()} | record.result
+    best = {BEST + name: value for name, value in (record.best or record.result).items()}
+    return {TRAINING + name: value for name, value in late.items()} | best | record.result
 
 
 def _pooled(repeats: Sequence[Repeats]) -> Estimate:
@@ -57,11 +59,14 @@ def difference(group: Group, baseline: Group, name: str) -> tuple[Estimate, str]
     own, other = _by_seed(group, name), _by_seed(baseline, name)
     if not own or not other:
         return None
-    shared = [seed for seed in own if seed in other]
     # Learners within a run have no partners, and say much more than a few seeds do.
-    if len(shared) > 1 and all(repeats.learners == 1 for repeats in [*own.values(), *other.values()]):
-        gains = [own[seed].mean - other[seed].mean for seed in shared]
-        return Estimate.pooled(gains), f"paired by {len(shared)} seeds"
+    if (
+        len(own) > 1
+        and own.keys() == other.keys()
+        and all(repeats.learners == 1 for repeats in [*own.values(), *other.values()])
+    ):
+        gains = [own[seed].mean - other[seed].mean for seed in own]
+        return Estimate.pooled(gains), f"paired by {len(own)} seeds"
     gain = _pooled([*own.values()]).minus(_pooled([*other.values()]))
     return gain, "unpaired" if gain.interval else "too few seeds for an interval"
 
@@ -119,18 +124,20 @@ def _size(records: Sequence[Record]) -> str:
 
 
 def _chosen_metrics(groups: Sequence[Group]) -> list[str]:
-    """The leading metric at the end of training, and then the evaluations' own, without those that say nothing."""
+    """The leading metric, also of the best model and in training, and then the others that are not all equal."""
     records = [record for group in groups for record in group.records]
     vocabulary, finals = vocabulary_of(records), [_final_metrics(record) for record in records]
     numbers = {name: None for final in finals for name, value in final.items() if isinstance(value, float)}
     late = vocabulary.in_order(name.removeprefix(TRAINING) for name in numbers if name.startswith(TRAINING))
-    evaluated = [name for name in numbers if not name.startswith(TRAINING) and not name.endswith(("_stderr", "_std"))]
-    widest = max((name for name in evaluated if name.startswith(PASS_AT)), key=evaluated.index, default=None)
+    evaluated = [
+        name for name in numbers if not name.startswith((TRAINING, BEST)) and not name.endswith(("_stderr", "_std"))
+    ]
 
     def says_something(name: str) -> bool:
         values = [final[name] for final in finals if is_number(final.get(name))]
         return name == "reward" or len(values) < 2 or bool(np.ptp(values))
 
-    kept = [name for name in evaluated if says_something(name) and (name == widest or not name.startswith(PASS_AT))]
+    kept = [name for name in evaluated if says_something(name)]
     names = vocabulary.in_order(kept)
-    return [*names[:1], *(TRAINING + name for name in late[:1] if name in vocabulary.headline), *names[1:]]
+    best = [BEST + name for name in names[:1] if any(record.best for record in records)]
+    return [*names[:1], *best, *(TRAINING + name for name in late[:1] if name in vocabulary.headline), *names[1:]]

@@ -1,27 +1,27 @@
 """Running a sweep from Python."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-from alignrl.config.raw import normalise
 from alignrl.config.resolve import Config
 from alignrl.report import REPORT, registry_for, save_report
-from alignrl.report.groups import Record, flattened, grouped
+from alignrl.report.groups import Record, grouped
 from alignrl.report.outcomes import TERMINAL_COLUMNS, Outcomes
 from alignrl.run.folder import fresh_path
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
+from alignrl.run.sweep_folder import has_started, runs_at
 from alignrl.sweeps.grid import Job, Source, jobs_of
-from alignrl.sweeps.manifest import claimed, name_jobs, record
+from alignrl.sweeps.manifest import claimed
+from alignrl.sweeps.progress import Progress
 from alignrl.sweeps.running import OUTPUT, finish
-from alignrl.sweeps.scheduling import Demand, Machine, run_in_workers
+from alignrl.sweeps.scheduling import run_in_workers, runs_at_once
 from alignrl.system.errors import UserError
 from alignrl.system.modes import default_modes
-from alignrl.system.terminal import console, printable
 
 
 @dataclass
@@ -52,7 +52,7 @@ def sweep(
     """Train a run for each combination of the grid's values, as in `{"algorithm.alpha": [0.1, 0.5], "seed": range(3)}`.
 
     The rest is as for `train`. The same call with the same `out` keeps the finished runs and resumes the others.
-    `jobs` is how many train at once. With `jobs=1`, or with a Python object as an option, they train in this process.
+    `jobs` is how many train at once. With a Python object as an option, they train one by one in this process.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("A sweep starts its own processes. Start it without torchrun.")
@@ -60,45 +60,43 @@ def sweep(
         raise UserError(f"jobs is how many runs train at once, so it cannot be {jobs!r}.")
     if not isinstance(grid, Mapping):
         raise UserError('The grid is a dict from options to their values, as in {"seed": [0, 1, 2]}.')
-    terminal = console(quiet=quiet)
-
-    def say(text: str) -> None:
-        terminal.print(printable(text))
-
     # Found first, since the user's code may change the working folder.
     stem = Path("runs", f"{Path(source).stem}-sweep" if isinstance(source, str | Path) else "sweep").absolute()
     folder = None if out is None else Path(out).expanduser().absolute()
     plugins = [plugins] if isinstance(plugins, str | Path) else list(plugins)
     planned = jobs_of(source, grid, overrides, plugins)
-    all_jobs, demands = [job for job, _ in planned], [Demand.of(job, config) for job, config in planned]
     _try_small_setups(planned)
-    del planned
+    all_jobs, at_once = [job for job, _ in planned], jobs or runs_at_once([config for _, config in planned])
+    del planned  # with whatever the trials loaded
+    if not _is_plain([plugins, *([job.source, job.overrides] for job in all_jobs)]):
+        at_once = 1
     folder = folder or fresh_path(stem)
-    with claimed(folder):
-        given = {*grid, *(part for key in flattened(normalise(overrides)) for part in _with_prefixes(key))}
-        left = name_jobs(folder, all_jobs, set(grid), given)
-        record(folder, all_jobs, left, set(grid))
-        pending = [pair for pair in zip(all_jobs, demands, strict=True) if not _is_finished(folder / pair[0].name)]
-        progress = _Progress(folder, len(all_jobs), len(all_jobs) - len(pending), say)
-        if left:
-            say(f"{len(left)} earlier runs are not in this command. They are kept, and left out of the report.")
-        try:
-            if (
-                jobs == 1
-                or len(all_jobs) == 1
-                or not _is_plain([plugins, *([j.source, j.overrides] for j in all_jobs)])
-            ):
-                for job, _ in pending:
-                    progress.started(job)
-                    progress.ended(job, finish(job, folder / job.name, plugins))
-            else:
-                run_in_workers(pending, folder, plugins, Machine.here(jobs), progress.started, progress.ended, say)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(
-                f"Stopped with {progress.done - len(progress.failed)} of {len(all_jobs)} runs finished. "
-                f"To go on, give the same command again, with --out {folder}"
-            ) from None
-        return _concluded(folder, all_jobs, progress.failed, plugins, say)
+    with claimed(folder, all_jobs):
+        pending = [job for job in all_jobs if not (has_started(folder / job.name) and Run(folder / job.name).finished)]
+        progress = Progress(folder, len(all_jobs), len(all_jobs) - len(pending), quiet=quiet)
+        _run(pending, min(at_once, len(pending)), folder, plugins, progress)
+        report = _compare(folder, plugins, progress)
+    runs = [Run(folder / job.name, plugins=plugins) for job in all_jobs if job.name not in progress.failed]
+    return Sweep(folder, runs, progress.failed, report)
+
+
+def _run(jobs: Sequence[Job], at_once: int, folder: Path, plugins: Sequence[Any], progress: Progress) -> None:
+    kept = f", of which {progress.done} finished earlier" * bool(progress.done)
+    progress.say(f"{progress.total} run{'s' * (progress.total > 1)} in {folder}{kept}.")
+    if jobs:
+        progress.say(f"Training {at_once} at a time. Each run prints into {OUTPUT} in its own folder.")
+    try:
+        if at_once > 1:
+            run_in_workers(jobs, at_once, folder, plugins, progress)
+            return
+        for job in jobs:
+            progress.started(job)
+            progress.ended(job, finish(job, folder / job.name, plugins))
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(
+            f"Stopped with {progress.done - len(progress.failed)} of {progress.total} runs finished. "
+            f"To go on, give the same command again, with --out {folder}"
+        ) from None
 
 
 def _try_small_setups(planned: Sequence[tuple[Job, Config]]) -> None:
@@ -115,15 +113,6 @@ def _try_small_setups(planned: Sequence[tuple[Job, Config]]) -> None:
                 raise UserError(f"With {job.name}: {error}") from None
 
 
-def _with_prefixes(key: str) -> list[str]:
-    parts = key.split(".")
-    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-
-
-def _is_finished(folder: Path) -> bool:
-    return (folder / "config.toml").is_file() and Run(folder).finished
-
-
 def _is_plain(value: Any) -> bool:
     """Whether another process can be given it."""
     if isinstance(value, dict):
@@ -133,39 +122,15 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | int | float | Path | date)
 
 
-class _Progress:
-    def __init__(self, folder: Path, total: int, done: int, say: Callable[[str], None]) -> None:
-        self.folder, self.total, self.done, self.say = folder, total, done, say
-        self.failed: dict[str, str] = {}
-        kept = f", of which {done} finished earlier" * bool(done)
-        say(f"{total} run{'s' * (total > 1)} in {folder}{kept}. Each prints into {OUTPUT} in its own folder.")
-
-    def started(self, job: Job) -> None:
-        self.say(f"{'resuming' if (self.folder / job.name / 'config.toml').exists() else 'starting'} {job.name}")
-
-    def ended(self, job: Job, failure: str | None) -> None:
-        self.done += 1
-        if failure is not None:
-            self.failed[job.name] = failure
-        self.say(f"{'finished' if failure is None else 'FAILED  '} {job.name} ({self.done}/{self.total})")
-
-
-def _concluded(
-    folder: Path, jobs: Sequence[Job], failed: dict[str, str], plugins: Sequence[Any], say: Callable[[str], None]
-) -> Sweep:
-    runs = [Run(folder / job.name, plugins=plugins) for job in jobs if (folder / job.name / "config.toml").is_file()]
-    problems = [f"{job.name} failed. {failed[job.name]}" for job in jobs if job.name in failed]
-    if runs:
+def _compare(folder: Path, plugins: Sequence[Any], progress: Progress) -> Path | None:
+    """Report on all the runs in the folder, those of earlier commands too."""
+    problems = [f"{name} failed. {why}" for name, why in progress.failed.items()]
+    if runs := [*map(Run, runs_at(folder))]:
         registry = registry_for(runs, plugins)
         registry.problems += problems
         save_report(runs, registry, folder / REPORT)
         outcomes = Outcomes.of(grouped([Record(run, registry) for run in runs]), TERMINAL_COLUMNS)
-        for line in ["", *outcomes.lines(), f"The report is {folder / REPORT}"]:
-            say(line)
-    for problem in problems:
-        say(f"\n{problem}")
+        progress.say("\n".join(["", *outcomes.lines(), f"The report is {folder / REPORT}"]))
     if problems:
-        say("\nThe same command tries the failed runs again.")
-    return Sweep(
-        folder, [run for run in runs if run.path.name not in failed], failed, folder / REPORT if runs else None
-    )
+        progress.say("\n".join(["", *problems, "The same command tries the failed runs again."]))
+    return folder / REPORT if runs else None

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,6 +96,10 @@ def jobs_of(
             raise UserError(f"With {where}: {error}" if where else str(error)) from None
         job = Job(_folder_name(texts), source, tables, flattened(shown(config.tables())) | unsaved)
         found.setdefault(repr(job.options), (job, config))
+    names = Counter[str]()
+    for job, _ in found.values():  # some disks ignore case
+        names[key := job.name.casefold()] += 1
+        job.name += f"-{names[key]}" * (names[key] > 1)
     return list(found.values())
 
 

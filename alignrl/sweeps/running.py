@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from alignrl.config.raw import PYTHON_OBJECT, RawConfig
 from alignrl.config.resolve import Config, configure
 from alignrl.run.folder import LOCK
+from alignrl.run.sweep_folder import has_started
 from alignrl.sweeps.grid import Job
 from alignrl.system.errors import RunError, UserError, describe
 from alignrl.system.redaction import SECRET, hide_secrets
@@ -52,7 +53,7 @@ def finish(job: Job, folder: Path, plugins: Sequence[Any]) -> str | None:
 def _train_or_resume(job: Job, folder: Path, plugins: Sequence[Any]) -> None:
     with suppress(Timeout), FileLock(folder / LOCK, timeout=SAVING_SECONDS):
         pass
-    if (folder / "config.toml").exists():
+    if has_started(folder):
         resume(folder, plugins=plugins, **_unsaved(configure(job.source, plugins=plugins, **job.overrides)))
     else:
         train(job.source, out=folder, plugins=plugins, **job.overrides)

@@ -13,11 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-import psutil
+from alignrl.system.allocator import tune_process
+from alignrl.system.forking import fork_by_default
 
 if TYPE_CHECKING:
     from alignrl.sweeps.grid import Job
 
+LAST_REPLY_SECONDS = 1
 Replies = queue.SimpleQueue[tuple["Worker", str | None]]
 
 
@@ -49,12 +51,16 @@ class Worker:
         )
         self._reader = threading.Thread(target=self._listen, args=(replies,), daemon=True)
         self._reader.start()
+        threading.Thread(target=self._watch, args=(replies,), daemon=True).start()
 
     def _listen(self, replies: Replies) -> None:
         assert self._process.stdout
         for reply in _messages(self._process.stdout):
             replies.put((self, reply))
+
+    def _watch(self, replies: Replies) -> None:
         status = self._process.wait()
+        self._reader.join(LAST_REPLY_SECONDS)  # a child that the run forked may keep the pipe open
         cause = ". If it ran out of memory, try a smaller --jobs" * (status == -9)
         replies.put((self, f"Its process ended with {'signal' if status < 0 else 'status'} {abs(status)}{cause}."))
 
@@ -65,11 +71,6 @@ class Worker:
     def start(self, job: "Job", folder: Path, plugins: Sequence[Any], threads: int) -> None:
         assert self._process.stdin
         _send(self._process.stdin, (job, folder, plugins, threads))
-
-    def memory(self) -> int:
-        with suppress(psutil.Error):
-            return int(psutil.Process(self._process.pid).memory_info().rss)
-        return 0
 
     def interrupt(self) -> None:
         """Its run takes this as a lone run takes Ctrl-C."""
@@ -91,9 +92,8 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
-    from alignrl.system.allocator import tune_process
-
     tune_process()
+    fork_by_default()
     import torch
 
     from alignrl.sweeps.running import finish

@@ -4,20 +4,17 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from alignrl.config.raw import to_toml
-from alignrl.config.registry import DISTRIBUTION
 from alignrl.config.relocation import record_origin
 from alignrl.interfaces.state import State
 from alignrl.report import REPORT, save_report
 from alignrl.report.comparison import is_number
+from alignrl.run.checkpoints import FORMAT_VERSION
 from alignrl.run.folder import Logs
-from alignrl.run.provenance import Inputs
+from alignrl.run.provenance import Inputs, library_versions
 from alignrl.run.run import Run
 from alignrl.run.setup import Setup
 from alignrl.run.storage import Storage
@@ -28,7 +25,6 @@ from alignrl.system.stopping import StopRequests
 from alignrl.training.display import Display
 
 CHECKPOINT_SECONDS = 300
-LIBRARIES = (DISTRIBUTION, "transformers", "gymnasium", "numpy")
 
 
 class Trainer:
@@ -41,7 +37,7 @@ class Trainer:
         for reward in setup.rewards:
             vars(reward)["score"] = self.stop.droppable(reward.score)
         self.iteration = self.saved_iteration = 0
-        self.converged = self.is_mid_iteration = self.needs_report = False
+        self.converged = self.is_mid_iteration = self.needs_report = self.has_started = False
         self.before: dict[str, Any] | None = None
         self.notes: list[str] = []
 
@@ -49,6 +45,7 @@ class Trainer:
         try:
             self._begin(resume=resume)
             with self.stop.listening(), self._saving_on_failure():
+                self.has_started = True
                 self._emit("alignrl_run_started")
                 self._iterate()
                 self._save_result()
@@ -67,19 +64,30 @@ class Trainer:
         finally:
             if self.needs_report and self.iteration:
                 self._report()
+            if self.has_started and self.processes.is_main:  # the other processes may be gone, so none is waited for
+                self.setup.hooks.alignrl_run_closed(run=self.run)
 
     def _begin(self, *, resume: bool) -> None:
-        state = self.storage.saved_state(self.inputs) if resume else None
+        saved = self.storage.saved_checkpoint(self.inputs) if resume else None
         self.storage.check_room()
-        if state is None:
+        if saved is None:
             self._open_folder({})
         # On a resume too, since the reward may have been changed, and it must judge both ends of the run alike.
         if self.setup.algorithm.evaluates_start:
             self.setup.say("Evaluating the starting policy.")
             self.before = measure(self.setup)
-        if state is not None:
-            self._restore(state)
-            self._open_folder(state["logs"])
+        if saved is not None:
+            if saved.version < FORMAT_VERSION:
+                self._migrate(saved.state["components"], saved.version)
+            self._restore(saved.state)
+            self._open_folder(saved.state["logs"])
+
+    def _migrate(self, states: dict[str, State], version: int) -> None:
+        components = self.setup.config.components()
+        for key in components:  # its kind may be newer than the checkpoint
+            states.setdefault(key, {})
+        for component in components.values():
+            component.migrate(states, version)
 
     def _restore(self, state: State) -> None:
         self.iteration = self.saved_iteration = state["iteration"]
@@ -205,7 +213,7 @@ class Trainer:
             summary["before"] = self.before
         if self.notes:
             summary["notes"] = self.notes
-        summary["versions"] = {library: version(library) for library in LIBRARIES} | {"torch": str(torch.__version__)}
+        summary["versions"] = library_versions()
         self._on_main(lambda: write_json(self.folder / "summary.json", summary))
 
     def _report(self) -> None:

@@ -52,8 +52,8 @@ class Update:
 
     def _weights(self, parts: list[MicroBatch]) -> list[Tensor]:
         """What each step's loss is multiplied by, so that the parts of all processes add up to the mean."""
-        [share] = self._sum([[vars(part.batch)["loss_share"].sum()] for part in parts if part.counts], 1)
-        return [vars(part.batch)["loss_weight"] * (part.counts / (share or 1)) for part in parts]
+        [share] = self._sum([[part.batch.loss_share.sum()] for part in parts if part.counts], 1)
+        return [part.batch.loss_weight * (part.counts / (share or 1)) for part in parts]
 
     def _sum(self, rows: list[list[Tensor]], width: int) -> list[float]:
         """Column sums, over the parts here and on every other process."""
@@ -65,7 +65,7 @@ class Update:
     def _policy_loss(self, part: MicroBatch, weight: Tensor, scores: Scores, *, record: bool) -> tuple[Tensor, Tensor]:
         """The part's term of the policy loss, and its summed KL from the policy that sampled."""
         batch = part.batch
-        if not hasattr(batch, "logprobs"):  # the only update, so the policy that sampled is this one
+        if "logprobs" not in batch:  # the only update, so the policy that sampled is this one
             batch.logprobs = batch.masked(scores.logprobs.detach())
         policy = Current(batch, scores)
         losses, diagnostics = with_diagnostics(self.objective.loss(batch, policy))
@@ -79,7 +79,7 @@ class Update:
             losses = losses - self.options.entropy_coef * policy.entropy
         if record and part.counts:
             self.means.add(figures, batch)
-        loss = (batch.masked(losses) * weight).sum() / self.loss_unit
+        loss = (batch.masked(losses) * (weight / self.loss_unit)).sum()
         return loss, moved.sum() if part.counts else moved.new_zeros(())
 
     def _value_loss(self, part: MicroBatch, weight: Tensor, scores: Scores | None) -> Tensor:
@@ -88,7 +88,7 @@ class Update:
         losses = self.critic.value.loss(batch.masked(self.critic.predict(batch, scores)), batch)
         if part.counts:
             self.means.add({"value_loss": losses}, batch)
-        return self.critic.loss_factor * (batch.masked(losses) * weight).sum()
+        return (batch.masked(losses) * (weight * self.critic.loss_factor)).sum()
 
     def backward(self) -> tuple[float, float]:
         """Leave this process's gradients on the parameters. Returns the loss and the mean KL from the old policy."""

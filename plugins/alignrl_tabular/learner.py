@@ -41,6 +41,8 @@ class Learner(TabularAlgorithm):
     """Learns from episodes: drawn from the model where there is one, and otherwise from the environment."""
 
     needs = {Need.ENVIRONMENT}
+    repeats_option = "runs"
+    metric_labels = {"reward_mean": "of every learner's greedy policy", "finishes": "chance that an episode ends"}
 
     episodes: PositiveInt = 100
     """Episodes in an iteration, in each run."""

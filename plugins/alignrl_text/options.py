@@ -1,59 +1,26 @@
 """The options of the text task."""
 
 from datetime import date
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from alignrl import Added, Location, Options, Probability
-from alignrl_text.prompts import LongPrompts
+from alignrl import Added, EvaluationOnly, Location, Probability, Rows
+from alignrl_text.chat.fitting import LongPrompts
+from alignrl_text.model.options import ModelOptions
+from alignrl_text.model.softmax import Softmax
 
 IsoDate = Annotated[str, BeforeValidator(lambda given: date.fromisoformat(str(given)).isoformat())]
-
-
-class ModelOptions(Options):
-    model: Location
-    """A causal language model: a hub id or a folder."""
-    tokenizer: Location = None
-    """The model's tokenizer, if it is kept elsewhere."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own code."""
-    temperature: PositiveFloat = 1.0
-    """Divides the logits, for sampling and scoring alike."""
-    lora: PositiveInt | None = None
-    """Train a LoRA adapter of this rank in place of the model's own weights."""
-    lora_alpha: PositiveFloat | None = None
-    """The adapter is scaled by this over its rank. When unset, twice the rank."""
-    lora_targets: list[str] | str = "all-linear"
-    """The layers to adapt, as peft's `target_modules`."""
-    lora_new_tokens: Annotated[bool, Added(before=False)] = True
-    """With LoRA in `sft` and `dpo`, also train the embeddings of the data's tokens that the model never learned."""
-    keep_frozen: Annotated[bool, Added(before=False)] = True
-    """Train only the weights of a model object that require gradients. If false, merge any adapter and train all."""
-    untie_adapted: Annotated[bool, Added(before=False)] = True
-    """Untie tied embeddings before merging an adapter that covers them. If false, the adapter changes both uses."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
-    micro_batch_tokens: PositiveInt | None = None
-    """The most tokens in one pass. It changes memory and speed, not results. When unset, sized from the model."""
-    check_memory: bool = True
-    """Refuse a model whose estimated memory is more than is free, before loading it."""
-
-    @property
-    def trains_adapter(self) -> bool:
-        return bool(self.lora) or (self.keep_frozen and hasattr(self.model, "peft_config"))
-
-    @property
-    def loading(self) -> dict[str, Any]:
-        """The keywords of `load_model` for a model that is to be trained."""
-        keep_frozen = self.keep_frozen and not self.lora
-        return {"trust_remote_code": self.trust_remote_code, "keep_frozen": keep_frozen, "untie": self.untie_adapted}
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+]
 
 
 class TextOptions(ModelOptions):
-    data: Location
+    data: Annotated[Location, Rows()]
     """The rows to train on: a file, a hub dataset id, or from Python a sequence of strings or dicts."""
-    eval_data: Location = None
+    eval_data: Annotated[Location, Rows(), EvaluationOnly()] = None
     """The rows to evaluate on. When unset, some of `data` is held out."""
     columns: dict[str, str] = {}
     """Which column plays which part, as in `{prompt = "question"}`."""
@@ -67,8 +34,19 @@ class TextOptions(ModelOptions):
     """The date that a chat template prints, as in `2026-01-31`. When unset, the day on which the run begins."""
     keep_markers: Annotated[bool, Added(before=False)] = True
     """Whether rewards get a completion's special tokens, and the prefill or open tag that its prompt ends in."""
+    system: str | None = None
+    """A system prompt for every row that has none of its own. It needs a chat template."""
     max_new_tokens: PositiveInt = 64
     """The most tokens in a completion."""
+    stop: StopStrings = []
+    """A completion also ends once it holds one of these strings. Its text keeps the string, and nothing after it."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits of the policy that samples. The losses of `sft` and `dpo` do not use it."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens. RL then trains that truncated policy, which is slower to score."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the fewest likeliest tokens that have this much probability, after `top_k`. RL then trains that
+    truncated policy, which is slower to score."""
     max_prompt_tokens: PositiveInt | None = None
     """The most tokens in a prompt. When unset, whatever leaves room for the completion in the model's context."""
     long_prompts: LongPrompts = "error"
@@ -81,3 +59,17 @@ class TextOptions(ModelOptions):
     """What is held out: a `conversation` with the rows of all its turns, or each `prompt` as it is after any cut."""
     eval_samples: PositiveInt = 128
     """Completions in an evaluation."""
+    eval_group_size: PositiveInt = 1
+    """How many of an evaluation's completions share each prompt. With more than one, a 0/1 reward also gives pass@k."""
+    eval_greedy: bool = False
+    """Evaluate with the likeliest token at each step. When false, tokens are sampled as in training."""
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        if self.eval_greedy and self.eval_group_size > 1:
+            raise ValueError("eval_greedy gives one completion for each prompt, so eval_group_size must be 1.")
+        return self
+
+    @property
+    def softmax(self) -> Softmax:
+        return Softmax(self.temperature, self.top_k, self.top_p)

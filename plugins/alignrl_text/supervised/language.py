@@ -1,17 +1,18 @@
-"""The stages that tune the text task's own policy: SFT and DPO."""
+"""What SFT and DPO share: they tune a language model, and complete held-out prompts with it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-
-import torch
-from torch import Tensor, nn
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from alignrl import Metrics
 from alignrl_text.data import Row
-from alignrl_text.sequences import Sequences
-from alignrl_text.supervised.examples import Example, Side, longest, pieces_of
+from alignrl_text.model.sequences import Sequences
+from alignrl_text.model.softmax import Softmax
+from alignrl_text.supervised.examples import Example, episodes_of, longest
 from alignrl_text.supervised.loop import Supervised
 from alignrl_text.supervised.replies import ReplyEncoder
+
+if TYPE_CHECKING:
+    from alignrl_text.model.policy import Policy
 
 UNJUDGED_SAMPLES = 8
 """With no reward to average, an evaluation's completions are only there to be read."""
@@ -19,81 +20,68 @@ SHOWN_CHARACTERS = 500
 SHOWN_REPLIES = 3
 
 
-class PolicyStage(Supervised):
-    def prepare(self) -> Iterable[nn.Parameter]:
-        task, run = self.task, self.run
-        encoder = ReplyEncoder(task.renderer)
-        self.read(encoder, task.context)
-        tokens = max(longest(self.examples), longest(self.held_out), self._choose_prompts(encoder))
-        for reward in run.rewards:
-            reward.setup(run)
-            reward.check_prompts([row["prompt"] for row in self.prompts], task.max_new_tokens)
-        taught = (piece.completion for piece in pieces_of(self.examples))
-        self.models = task.load_models(tokens - tokens // 2, tokens // 2, taught)
-        self.models.check_tokens(
-            [*piece.prompt, *piece.completion] for piece in pieces_of([*self.examples, *self.held_out])
-        )
-        self._show(self.examples[0][0])
-        return task.parameters()
+def sequences_of(examples: Sequence[Example]) -> Sequences:
+    return Sequences.of_turns(episode.turns for episode in episodes_of(examples))
 
-    def _show(self, side: Side) -> None:
-        decode = self.task.renderer.tokenizer.decode
-        replies = [decode(list(ids))[:SHOWN_CHARACTERS] for piece in side for ids in piece.trained_stretches()]
+
+class LanguageStage(Supervised):
+    """The loss reads the model's plain softmax. The task's sampling options apply to evaluation alone."""
+
+    exports_task_policy = True
+
+    def prepare(self) -> "Policy":
+        from alignrl_text.model.policy import Policy
+        from alignrl_text.sampling.rollouts import Rollouts, set_up_rewards
+
+        corpus, run = self.corpus, self.run
+        encoder = ReplyEncoder(corpus.renderer)
+        self.read(encoder, corpus.context)
+        tokens = max(longest(self.examples), longest(self.held_out), self._choose_prompts(encoder))
+        set_up_rewards(run, [self.prompts], corpus.options.max_new_tokens)
+        taught = (sequences_of([example]).completions for example in self.examples)
+        lengths = tokens - tokens // 2, tokens // 2
+        self.policy = Policy(corpus, run, lengths, Softmax(), (ids for completions in taught for ids in completions))
+        turns = (turn for episode in episodes_of([*self.examples, *self.held_out]) for turn in episode.turns)
+        self.policy.check_tokens([*turn.observation_ids, *turn.action_ids] for turn in turns)
+        self.rollouts = Rollouts(corpus, self.policy, run)
+        self._show_first_row()
+        return self.policy
+
+    def _show_first_row(self) -> None:
+        decode, turns = self.corpus.renderer.tokenizer.decode, self.examples[0][0].turns
+        replies = [decode(list(turn.action_ids))[:SHOWN_CHARACTERS] for turn in turns]
         scored = ", and later on ".join(map(repr, replies[:SHOWN_REPLIES]))
         more = f", and on {len(replies) - SHOWN_REPLIES} more" * (len(replies) > SHOWN_REPLIES)
         self.run.say(
-            f"In the first row the model reads {decode(list(side[0].prompt))[-SHOWN_CHARACTERS:]!r}\n"
+            f"In the first row the model reads {decode(list(turns[0].observation_ids))[-SHOWN_CHARACTERS:]!r}\n"
             f"and is scored on {scored}{more}"
         )
 
     def _choose_prompts(self, encoder: ReplyEncoder) -> int:
         """Find held-out prompts that leave room to be completed. Returns the most tokens that this can take."""
-        task, most = self.task, 0
+        corpus, options, most = self.corpus, self.corpus.options, 0
         self.prompts: list[Row] = []
-        for row in task.split.held_out:
-            if len(self.prompts) == task.eval_samples:
+        for row in corpus.split.held_out:
+            if len(self.prompts) == options.eval_samples:
                 break
-            tokens = encoder.prompt_tokens(row) + task.max_new_tokens
-            if tokens <= task.context and (row["prompt"] or not task.uses_chat):
+            tokens = encoder.prompt_tokens(row) + options.max_new_tokens
+            if tokens <= corpus.context and (row["prompt"] or not corpus.renderer.chat):
                 self.prompts.append(row)
                 most = max(most, tokens)
         return most
 
     def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
-        """An example stays whole, so it stands as one sequence with as many tokens as all its pieces take."""
-        policy, prompts, rests = self.models.policy, [], []
-        for example in examples:
-            first, *others = pieces_of([example])
-            rest = list(first.completion)
-            for piece in others:
-                shared = policy.shortcuts.packing and piece.prompt == first.prompt
-                rest += piece.completion if shared else [*piece.prompt, *piece.completion]
-            prompts.append(first.prompt)
-            rests.append(rest)
-        return policy.micro_batches(Sequences(prompts, rests), self.models.budget)
-
-    def logprobs(self, examples: Sequence[Example], scorer: Callable[[Sequences], Tensor] | None = None) -> Tensor:
-        """`[N, sides]`: the summed log-prob of each side's trained tokens, by default under the policy."""
-        pieces = pieces_of(examples)
-        sequences = Sequences([piece.prompt for piece in pieces], [piece.completion for piece in pieces])
-        per_token = scorer(sequences) if scorer else self.models.policy.score(sequences).logprobs
-        trained = torch.ones(per_token.shape, dtype=torch.bool)
-        for row, piece in enumerate(pieces):
-            for start, stop in piece.untrained:
-                trained[row, start:stop] = False
-        sums = torch.where(trained.to(per_token.device), per_token, 0).sum(1)
-        sides = sums.split([len(side) for example in examples for side in example])
-        return torch.stack([side.sum() for side in sides]).view(len(examples), -1)
-
-    def in_fp32(self) -> AbstractContextManager[None]:
-        return self.models.in_fp32()
+        return self.policy.micro_batches(sequences_of(examples).paired(len(self.columns)))
 
     def evaluate(self) -> Metrics:
-        """The held-out loss, and completions of held-out prompts, judged by the run's rewards if it has any."""
-        figures, task = super().evaluate() | {"shortcuts_off": self.models.shortcuts_off}, self.task
+        """The held-out loss, and completions of held-out prompts, scored by the run's rewards if it has any."""
+        from alignrl_text.sampling.evaluation import evaluate_on
+
+        metrics = super().evaluate() | {"shortcuts_off": self.policy.shortcuts_off}
+        count = self.corpus.options.eval_samples
         if not self.prompts:
-            return figures
+            return metrics
         if self.run.rewards:
-            return task.evaluate_on(self.prompts, task.eval_samples) | figures
-        sampled = task.evaluate_on(self.prompts, min(task.eval_samples, UNJUDGED_SAMPLES))
-        return figures | {name: sampled[name] for name in ("kl", "length", "finished", "samples")}
+            return evaluate_on(self.rollouts, self.prompts, count) | metrics
+        sampled = evaluate_on(self.rollouts, self.prompts, min(count, UNJUDGED_SAMPLES))
+        return metrics | {name: sampled[name] for name in ("kl", "length", "finished", "samples")}

@@ -1,0 +1,49 @@
+"""What is logged of episodes."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from alignrl import Metrics, Processes
+from alignrl_text.chat import plain_text
+from alignrl_text.episode import Episode
+
+
+def summary_of(episode: Episode) -> Metrics:
+    return {
+        "prompt": plain_text(episode.row["prompt"]),
+        "completion": episode.text,
+        "reward": episode.reward,
+        "rewards": dict(episode.rewards),
+        "length": episode.length,
+        "finished": episode.finished,
+    }
+
+
+def gathered[T](mine: list[T], processes: Processes) -> list[T]:
+    return [item for share in processes.gather(mine) for item in share]
+
+
+def mean(values: Sequence[Any]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _columns(samples: Sequence[Metrics]) -> dict[str, list[Any]]:
+    """The values that are averaged, with each reward's own if there are several."""
+    columns = {name: [sample[name] for sample in samples] for name in ("reward", "length", "finished")}
+    titles = dict.fromkeys(title for sample in samples for title in sample["rewards"])
+    for title in titles if len(titles) > 1 else ():
+        columns[f"reward/{title}"] = [sample["rewards"].get(title) for sample in samples]
+    return columns
+
+
+def sample_metrics(samples: Sequence[Metrics]) -> Metrics:
+    """The means over some summaries, and how many of them have no reward."""
+    means = {name: mean(values) for name, values in _columns(samples).items()}
+    return {**means, "unscored": sum(sample["reward"] is None for sample in samples)}
+
+
+def mean_counts(samples: Sequence[Metrics]) -> dict[str, float]:
+    """How many values are behind each mean of `sample_metrics`."""
+    return {name: len(values) - values.count(None) for name, values in _columns(samples).items()}
