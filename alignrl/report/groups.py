@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from alignrl.run.run import Run
 from alignrl.system.files import read_json
 
 MAX_LABEL_OPTIONS = 3
+TRAINING = "training "
+"""Starts the name of a metric's mean over the last tenth of training."""
+BEST = "best model's "
+"""Starts the name of a metric of the best validated model."""
 
 
 def flattened(value: Any, key: str = "") -> dict[str, str]:
@@ -46,6 +51,15 @@ class Record:
         self.result = compare(summary, summary.get("before")) if summary else None
         self.evaluation = evaluation if summary and evaluation and _is_current(evaluation, summary, run.path) else None
         self.best = compare(summary["best"], None) if summary.get("best") else None
+
+    @cached_property
+    def final(self) -> Result:
+        """How it ended: the result's metrics, the best model's, and those of the end of training."""
+        if not self.result:
+            return {}
+        late = self.history.last_tenth() if self.is_finished else {}
+        best = {BEST + name: value for name, value in (self.best or self.result).items()}
+        return {TRAINING + name: value for name, value in late.items()} | best | self.result
 
     def with_intervals(self, result: Result) -> Result:
         """The result with an interval in place of each standard error over the run's learners."""

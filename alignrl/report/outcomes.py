@@ -1,22 +1,19 @@
 """How each setting ended, over its repeats, and how it differs from the first."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from alignrl.report.comparison import is_number
 from alignrl.report.estimates import Estimate
-from alignrl.report.groups import Group, Record, vocabulary_of
+from alignrl.report.groups import BEST, TRAINING, Group, Record, vocabulary_of
 from alignrl.report.tables import Cell, aligned
 
 MAX_COLUMNS = 6
 TERMINAL_COLUMNS = 3
-TRAINING = "training "
-"""Starts the name of a metric's mean over the last tenth of training."""
-BEST = "best model's "
-"""Starts the name of a metric of the best validated model."""
+TOO_FEW = "too few seeds for an interval"
 
 
 class Repeats(NamedTuple):
@@ -30,28 +27,27 @@ class Repeats(NamedTuple):
 def _by_seed(group: Group, name: str) -> dict[str | None, Repeats]:
     found = {}
     for record in group.records:
-        metrics = _final_metrics(record)
+        metrics = record.final
         if is_number(mean := metrics.get(name)):
             stderr = metrics.get(f"{name}_stderr")
             found[record.options.get("seed")] = Repeats(mean, stderr or 0.0, 1 if stderr is None else record.repeats)
     return found
 
 
-def _final_metrics(record: Record) -> dict[str, float]:
-    if not record.result:
-        return {}
-    late = record.history.last_tenth() if record.is_finished else {}
-    best = {BEST + name: value for name, value in (record.best or record.result).items()}
-    return {TRAINING + name: value for name, value in late.items()} | best | record.result
-
-
 def _pooled(repeats: Sequence[Repeats]) -> Estimate:
     return Estimate.pooled(*zip(*repeats, strict=True))
 
 
-def estimate(group: Group, name: str) -> Estimate | None:
-    found = _by_seed(group, name)
-    return _pooled([*found.values()]) if found else None
+def _mean_cell(group: Group, name: str) -> Cell:
+    """A summary holds null for a metric that is not finite. Leaving such a seed out flatters the mean, so say it."""
+    found, reported = _by_seed(group, name), sum(name in record.final for record in group.records)
+    if not found:
+        return Cell("n/a" if reported else "")
+    estimate = _pooled([*found.values()])
+    cell = Cell.of(float(estimate.mean), estimate.interval)
+    if len(found) < reported:
+        return replace(cell, interval=f"{cell.interval} (n/a for {reported - len(found)} of {reported})".strip())
+    return cell
 
 
 def difference(group: Group, baseline: Group, name: str) -> tuple[Estimate, str] | None:
@@ -67,8 +63,7 @@ def difference(group: Group, baseline: Group, name: str) -> tuple[Estimate, str]
     ):
         gains = [own[seed].mean - other[seed].mean for seed in own]
         return Estimate.pooled(gains), f"paired by {len(own)} seeds"
-    gain = _pooled([*own.values()]).minus(_pooled([*other.values()]))
-    return gain, "unpaired" if gain.interval else "too few seeds for an interval"
+    return _pooled([*own.values()]).minus(_pooled([*other.values()])), "unpaired"
 
 
 @dataclass
@@ -91,13 +86,13 @@ class Outcomes:
         names = _chosen_metrics(groups)[:columns]
         means, differences = [], []
         for index, group in enumerate(groups):
-            estimates = [estimate(group, name) for name in names]
-            cells = [Cell.of(float(found.mean), found.interval) if found else Cell() for found in estimates]
+            cells = [_mean_cell(group, name) for name in names]
             means.append(Row(index, group.label, _size([record for record in group.records if record.result]), cells))
             gains = [difference(group, groups[0], name) for name in names] if index else []
-            if methods := [gain[1] for gain in gains if gain]:
+            if any(gains):
+                method = next((gain[1] for gain in gains if gain and gain[0].interval), TOO_FEW)
                 cells = [Cell.of(float(g[0].mean), g[0].interval, signed=True) if g else Cell() for g in gains]
-                differences.append(Row(index, group.label, methods[0], cells))
+                differences.append(Row(index, group.label, method, cells))
         return cls(names, means, differences)
 
     @property
@@ -105,8 +100,19 @@ class Outcomes:
         return any(cell.interval for row in self.means for cell in row.cells)
 
     @property
+    def has_gaps(self) -> bool:
+        return any("n/a" in str(cell) for row in self.means for cell in row.cells)
+
+    @property
     def has_training(self) -> bool:
         return any(name.startswith(TRAINING) for name in self.names)
+
+    @staticmethod
+    def stage(name: str) -> str:
+        """What a column was measured on."""
+        if name.startswith(TRAINING):
+            return "last tenth of the iterations"
+        return "as validation chose it" if name.startswith(BEST) else "of the result"
 
     def lines(self) -> Iterator[str]:
         rows: list[list[object]] = [["", *self.names, ""], *([r.label, *r.cells, r.about] for r in self.means)]
@@ -126,7 +132,7 @@ def _size(records: Sequence[Record]) -> str:
 def _chosen_metrics(groups: Sequence[Group]) -> list[str]:
     """The leading metric, also of the best model and in training, and then the others that are not all equal."""
     records = [record for group in groups for record in group.records]
-    vocabulary, finals = vocabulary_of(records), [_final_metrics(record) for record in records]
+    vocabulary, finals = vocabulary_of(records), [record.final for record in records]
     numbers = {name: None for final in finals for name, value in final.items() if isinstance(value, float)}
     late = vocabulary.in_order(name.removeprefix(TRAINING) for name in numbers if name.startswith(TRAINING))
     evaluated = [

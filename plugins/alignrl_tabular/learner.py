@@ -42,7 +42,7 @@ class Learner(TabularAlgorithm):
 
     needs = {Need.ENVIRONMENT}
     repeats_option = "runs"
-    metric_labels = {"reward_mean": "of every learner's greedy policy", "finishes": "chance that an episode ends"}
+    metric_labels = {"reward_mean": "over all greedy policies", "finishes_mean": "share of their episodes that end"}
 
     episodes: PositiveInt = 100
     """Episodes in an iteration, in each run."""

@@ -47,7 +47,8 @@ def test_a_success_rate_gets_wilsons_interval_even_at_the_ends(successes):
 def test_a_tie_is_half_a_win_and_an_unscored_pair_is_left_out():
     result = compare(figures([2, 2, 1, 0, None]), figures([1, 1, 1, 1, 5]))
     assert (result["win_rate"], result["change"]["reward"]) == (2.5 / 4, 0.25)
-    assert "win_rate" not in compare(figures([2, 2], "ab"), figures([1, 1], "ba"))
+    assert compare(figures([2, 4], "ab"), figures([3, 1], "ba"))["change"]["reward_interval"] == [1, 1]
+    assert "win_rate" not in compare(figures([2, 2], "ab"), figures([1, 1], "cd"))
 
 
 def test_diversity_falls_as_completions_repeat():

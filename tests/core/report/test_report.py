@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tomli_w
+from scipy import stats
 
 import alignrl
 from alignrl import ReportSection, Run
-from alignrl.report.charts import Curves
+from alignrl.report.curves import Curves
 from alignrl.report.groups import Record, grouped
 from alignrl.report.logs import MAX_POINTS
-from alignrl.report.vocabulary import Vocabulary
+from alignrl.report.outcomes import Outcomes, difference
 from tests.bandit import Bandit, Constant
 
 MARKUP = '</td></style><script>alert(1)</script><img src="x" onerror="y">{{ 7*7 }} $\\frac{ &amp;'
@@ -32,20 +33,23 @@ class Page(HTMLParser):
         self.pieces.append(data.strip())
 
 
-def written(folder, rewards=(0.0, 1.0), *, seed=0, summary=None, extra=(), **algorithm):
+def written(folder, rewards=(0.0, 1.0), *, seed=0, summary=None, extra=(), validation=(), **algorithm):
     """A run's folder with these rewards in its log."""
     folder.mkdir(parents=True)
     config = {"seed": seed, "iterations": 9, "task": {"name": "bandit"}, "algorithm": {"name": "ppo", **algorithm}}
     (folder / "config.toml").write_text(tomli_w.dumps(config))
     lines = ({"iteration": at, "seconds": 1.0, "reward": r, **dict(extra)} for at, r in enumerate(rewards, 1))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if validation:
+        lines = ({"iteration": at, "reward": reward, "source": "held-out"} for at, reward in validation.items())
+        (folder / "validation.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     if summary:
         (folder / "summary.json").write_text(json.dumps(summary))
     return folder
 
 
 def groups_of(*folders):
-    return grouped([Record(Run(folder)) for folder in folders])
+    return grouped([Record(Run(folder), alignrl.Registry()) for folder in folders])
 
 
 def test_every_run_writes_one_offline_page(tmp_path):
@@ -79,17 +83,19 @@ def test_a_report_that_fails_does_not_lose_the_run(tmp_path, monkeypatch, capsys
 def test_text_from_users_and_models_stays_text(tmp_path):
     stage = {"reward": 1.0, "samples": [{"prompt": MARKUP, "completion": "\u202e\ud800" + MARKUP, "reward": None}]}
     summary = stage | {"before": stage, "evaluated_on": MARKUP, MARKUP: 1.0}
+    summary["best"] = stage | {"iteration": 1, "evaluated_on": MARKUP}
     first = written(tmp_path / "<b>", summary=summary, note=MARKUP, extra={MARKUP: 1})
-    second = written(tmp_path / "other", note="plain", extra={MARKUP: 2})
+    second = written(tmp_path / "other", note="plain", extra={MARKUP: 2}, validation={1: 0.5})
+    many = [written(tmp_path / f"{n}", summary=summary, note=f"{n}{MARKUP}") for n in range(4)]
     (second / "samples.jsonl").write_text(json.dumps({"iteration": 1, "prompt": "logged", "completion": MARKUP}) + "\n")
-    for folders in ([first], [first, second]):
+    for folders in ([first], [first, *many], [first, second]):
         page = Page(alignrl.write_report(*folders, out=tmp_path / "page.html"))
         assert not {"script", "img"} & set(page.tags) and "onerror" not in dict(page.attributes)
         assert {MARKUP, "\\u202e\\ud800" + MARKUP, "<b>"} <= set(page.pieces)
     assert "logged" in page.pieces
 
 
-def test_runs_that_differ_only_in_seed_are_one_mean_and_spread(tmp_path, cli, monkeypatch):
+def test_runs_that_differ_only_in_seed_are_one_mean_and_band(tmp_path, cli, monkeypatch):
     folders = [
         written(tmp_path / "a", [0, 1, 4], clip=0.1, summary={"reward": 1.0}),
         written(tmp_path / "b", [2, 5], clip=0.1, seed=1, summary={"reward": 2.0}),
@@ -97,13 +103,16 @@ def test_runs_that_differ_only_in_seed_are_one_mean_and_spread(tmp_path, cli, mo
     ]
     groups = groups_of(*folders)
     assert [group.label for group in groups] == ["algorithm.clip=0.1", "algorithm.clip=0.3"]
-    seeds, single = (Curves(groups, Vocabulary()).of(group, "reward", "iteration") for group in groups)
-    assert seeds.y.tolist() == [1, 3, 4] and seeds.spread == pytest.approx([2**0.5, 8**0.5, 0])
-    assert (single.x.tolist(), single.y.tolist(), single.spread) == ([1, 3], [7, 9], None)
+    seeds, single = (Curves(groups).of(group, "reward", "iteration") for group in groups)
+    assert seeds.y.tolist() == [1, 3, 4] and np.isnan(seeds.radius[2])
+    assert (seeds.y + seeds.radius)[:2] == pytest.approx(
+        stats.ttest_1samp([[0, 1], [2, 5]], 0).confidence_interval().high
+    )
+    assert (single.x.tolist(), single.y.tolist(), single.radius) == ([1, 3], [7, 9], None)
 
     monkeypatch.chdir(tmp_path)
     assert cli("report", *folders)[0] == 0
-    assert {"1.5", "± 0.71", "2 seeds"} <= set(Page(tmp_path / "report.html").pieces)
+    assert {"1.5", "[-4.853, 7.853]", "2 seeds"} <= set(Page(tmp_path / "report.html").pieces)
 
 
 def test_labels_stay_short_and_always_tell_the_runs_apart(tmp_path):
@@ -117,7 +126,7 @@ def test_labels_stay_short_and_always_tell_the_runs_apart(tmp_path):
 def test_a_long_run_gives_a_small_page_with_the_same_curve(tmp_path):
     folder = written(tmp_path / "long", range(1, 100_001))
     [group] = groups_of(folder)
-    curve = Curves([group], Vocabulary()).of(group, "reward", "iteration")
+    curve = Curves([group]).of(group, "reward", "iteration")
     assert len(curve.x) == MAX_POINTS and np.allclose(curve.x, curve.y) and curve.x[-1] > 99_750
     path = alignrl.write_report(folder)
     assert path.stat().st_size < 50_000 and "100,000 iterations in 1 day, 3:46:40" in Page(path).text
@@ -166,4 +175,55 @@ def test_a_components_own_metric_leads_the_screen_and_the_report_with_its_label(
     alignrl.train(task="graded", iterations=1, plugins=[file], out=tmp_path / "run")
     screen, page = capsys.readouterr().out, alignrl.write_report(tmp_path / "run").read_text("utf-8")
     assert "grade 7.5" in screen and "other 1.5" not in screen
-    assert page.index('title="out of ten">grade<') < page.index(">other<")
+    assert page.index(">grade <") < page.index("out of ten") < page.index(">other <")
+
+
+def settings_with(folder, *rewards_by_seed):
+    return groups_of(
+        *(
+            written(folder / f"{clip}-{seed}", seed=seed, clip=clip, summary={"reward": reward})
+            for clip, rewards in enumerate(rewards_by_seed)
+            for seed, reward in rewards.items()
+        )
+    )
+
+
+def test_settings_are_paired_by_seed_if_they_have_the_same_seeds_and_else_get_welchs_interval(tmp_path):
+    base, same, other = {0: 1.0, 1: 4.0, 2: 2.5}, {2: 3.0, 0: 2.0, 1: 4.25}, {1: 9.0, 2: 3.0, 3: 5.0, 4: 7.5}
+    groups = settings_with(tmp_path, base, same, other)
+    paired, unpaired = (difference(group, groups[0], "reward")[0].interval for group in groups[1:])
+    assert paired == pytest.approx(stats.ttest_rel([2, 4.25, 3], [1, 4, 2.5]).confidence_interval())
+    welch = stats.ttest_ind([*other.values()], [*base.values()], equal_var=False)
+    assert unpaired == pytest.approx(welch.confidence_interval())
+
+
+def test_a_seed_with_no_finite_result_is_not_left_out_silently(tmp_path):
+    some, none = Outcomes.of(settings_with(tmp_path, {0: 1.0, 1: None, 2: 3.0}, {0: None})).means
+    assert some.cells[0].value == "2" and "n/a for 1 of 3" in some.cells[0].interval
+    assert str(none.cells[0]) == "n/a"
+
+
+def test_the_learners_of_several_seeds_make_one_band(tmp_path):
+    learners = np.random.default_rng(0).normal(size=(2, 5))
+    folders = [
+        written(
+            tmp_path / f"{seed}", [own.mean()], seed=seed, name="sarsa", runs=5, extra={"reward_stderr": stats.sem(own)}
+        )
+        for seed, own in enumerate(learners)
+    ]
+    [group] = groups = groups_of(*folders)
+    curve = Curves(groups).of(group, "reward", "iteration")
+    expected = stats.ttest_1samp(learners.ravel(), 0).confidence_interval()
+    assert [*(curve.y - curve.radius), *(curve.y + curve.radius)] == pytest.approx(expected)
+
+
+def test_validation_is_drawn_beside_training_and_the_best_model_is_marked(tmp_path):
+    summary = {"reward": 1.5, "iterations": 4, "best": {"iteration": 2, "reward": 2.75}}
+    folder = written(tmp_path / "run", [0, 3, 2, 1], validation={2: 3.5, 4: 1.25}, summary=summary)
+    chart = Curves(groups_of(folder)).charts()[0]
+    assert (chart.validation[0].x.tolist(), chart.validation[0].y.tolist(), chart.best) == ([2, 4], [3.5, 1.25], 2)
+    assert {"validation", "best model", "from iteration 2, in best/", "2.75"} <= set(
+        Page(alignrl.write_report(folder)).pieces
+    )
+    outcomes = Outcomes.of(groups_of(folder, written(tmp_path / "rising", clip=1, summary={"reward": 2.0})))
+    assert [row.cells[outcomes.names.index("best model's reward")].value for row in outcomes.means] == ["2.75", "2"]
