@@ -43,11 +43,12 @@ def evaluate(
     another measure. Pass again any object that `config.toml` could not hold.
     """
     runs = [Run(folder, plugins=plugins, **overrides) for folder in (path, other) if folder is not None]
+    provenances = [*map(model_provenance, runs)]
     if other is None:
         config = stored_config(runs[0], plugins, overrides)
-        return _against_start(runs[0], config, _display(config, quiet))
+        return _against_start(runs[0], provenances[0], config, _display(config, quiet))
     pair = Pair.of(runs[0], runs[1], plugins, overrides)
-    return _against_each_other(pair, _display(pair.configs[pair.yardstick], quiet))
+    return _against_each_other(pair, provenances, _display(pair.configs[pair.yardstick], quiet))
 
 
 def _display(config: Config, quiet: bool) -> Display:
@@ -69,8 +70,8 @@ def _changed_inputs(inputs: Inputs, provenance: Result, config: Config) -> list[
     return [name for name in inputs.changed_since(provenance["inputs"] or {}) if name not in replaced]
 
 
-def _against_start(run: Run, config: Config, display: Display) -> Result:
-    provenance, summary = model_provenance(run), read_json(run.path / "summary.json")
+def _against_start(run: Run, provenance: Result, config: Config, display: Display) -> Result:
+    summary = read_json(run.path / "summary.json")
     setup = _setup(config, [run], display)
     with setup.started():
         inputs = Inputs(setup)
@@ -99,8 +100,7 @@ def _against_start(run: Run, config: Config, display: Display) -> Result:
     return result
 
 
-def _against_each_other(pair: Pair, display: Display) -> Result:
-    provenances = [*map(model_provenance, pair.runs)]
+def _against_each_other(pair: Pair, provenances: Sequence[Result], display: Display) -> Result:
     measured, digests, notes = [], [], [*pair.notes()]
     for at, (run, name, provenance) in enumerate(zip(pair.runs, pair.names, provenances, strict=True)):
         metrics, inputs, changed = _measure_one(pair, at, provenance, display)

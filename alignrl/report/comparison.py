@@ -95,7 +95,7 @@ def paired_samples(after: Mapping[str, Any], before: Mapping[str, Any]) -> list[
     new, old = after.get("samples") or [], before.get("samples") or []
     # One model's prompts may end in a prefill that the other's lack.
     if len(new) == len(old) and all(
-        max(both, key=len).startswith(min(both, key=len)) for both in zip(_prompts(new), _prompts(old), strict=True)
+        a.startswith(b) or b.startswith(a) for a, b in zip(_prompts(new), _prompts(old), strict=True)
     ):
         return [(now, then | {"prompt": now["prompt"]}) for now, then in zip(new, old, strict=True)]
     waiting = defaultdict(list)

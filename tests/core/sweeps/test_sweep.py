@@ -53,6 +53,7 @@ def test_a_bad_combination_is_refused_before_anything_trains(tmp_path, cli, argu
     assert code == 2 and message in error and not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_each_combination_is_the_run_that_train_makes(tmp_path):
     grid = {"algorithm.alpha": [0.1, 0.5], "seed": range(2)}
     sweep = alignrl.sweep(WALK, grid, out=tmp_path / "sweep", jobs=2, quiet=True)
