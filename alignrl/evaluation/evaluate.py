@@ -9,7 +9,7 @@ from alignrl.config.raw import shown
 from alignrl.config.resolve import Config
 from alignrl.evaluation.pairing import Pair, stored_config
 from alignrl.interfaces.options import EvaluationOnly
-from alignrl.report.comparison import EVALUATION, Result, compare, examples, paired_samples
+from alignrl.report.comparison import Result, compare, examples, paired_samples
 from alignrl.report.groups import flattened
 from alignrl.report.tables import aligned, evaluation_table
 from alignrl.report.vocabulary import Vocabulary
@@ -93,8 +93,8 @@ def _against_start(run: Run, provenance: Result, config: Config, display: Displa
         for line in _lines(result, display.vocabulary):
             display.say(line)
         try:
-            write_json(run.path / EVALUATION, result)
-            display.say(f"Saved in {run.path / EVALUATION}")
+            write_json(run.evaluation_file, result)
+            display.say(f"Saved in {run.evaluation_file}")
         except OSError as error:
             display.say(f"Not saved in {run.path}: {error.strerror}.")
     return result
@@ -110,7 +110,7 @@ def _against_each_other(pair: Pair, provenances: Sequence[Result], display: Disp
     result = compare(measured[1], measured[0])
     if "reward" not in result["change"] and not (pair.has_one_algorithm and result["change"]):
         raise UserError(f"{' and '.join(pair.names)} have no metric in common. Evaluate each by itself.")
-    result["runs"] = [str(run.path) for run in pair.runs]
+    result["runs"] = [str(run.picked or run.path) for run in pair.runs]
     result["notes"] = [*notes, *_comparability_notes(result, digests)]
     for line in _lines(result, display.vocabulary, pair.names):
         display.say(line)
@@ -152,7 +152,7 @@ def _provenance_notes(run: Run, provenance: Result, changed: Sequence[str]) -> I
     if provenance["inputs"] is None:
         yield "The run has no record of its data and starting model, so a change in either would go unnoticed."
     iteration, logged = provenance["iterations"], count_lines(run.path / "metrics.jsonl")
-    if iteration is None or iteration < logged:
+    if not run.picked and (iteration is None or iteration < logged):
         which = "an earlier finish" if iteration is None else f"iteration {iteration}"
         yield (
             f"The run has trained on to iteration {logged}, and these metrics are of the model from {which}. "

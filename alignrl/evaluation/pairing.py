@@ -1,7 +1,9 @@
 """Configuring two runs so that their models are measured alike."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from alignrl.config.raw import PYTHON_OBJECT, RawConfig, shown
@@ -12,6 +14,7 @@ from alignrl.run.run import Run
 from alignrl.system.errors import UserError
 
 NAMED_OPTIONS = 8
+NAMED_FOLDERS = 3
 
 
 def stored_config(run: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> Config:
@@ -39,10 +42,7 @@ class Pair:
 
     @classmethod
     def of(cls, first: Run, second: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> "Pair":
-        runs = (first, second)
-        names = (first.path.name, second.path.name)
-        if names[0] == names[1]:
-            names = (f"{first.path.parent.name}/{names[0]}", f"{second.path.parent.name}/{names[1]}")
+        runs, names = (first, second), _names(first.picked or first.path, second.picked or second.path)
         tasks = [run.config.get("task", {}).get("name") for run in runs]
         if tasks[0] != tasks[1] and PYTHON_OBJECT not in tasks:
             raise UserError(
@@ -60,7 +60,7 @@ class Pair:
         # The other run's own algorithm might not fit the yardstick's data.
         is_interchangeable = yardstick.algorithm.exports_task_policy and other.algorithm.exports_task_policy
         components = (yardstick if is_interchangeable else other).components()
-        tables = {key: _table(component) for key, component in components.items() if component.kind == key}
+        tables: RawConfig = {key: _table(component) for key, component in components.items() if component.kind == key}
         tables |= {"task": _table(other.task) | {name: getattr(task, name) for name in shared}, "reward": rewards}
         settings = other.settings.options() | {"seed": yardstick.settings.seed}
         settings["plugins"] = [*other.settings.plugins, *yardstick.settings.plugins]
@@ -86,6 +86,12 @@ class Pair:
         if own := [f"task.{option}" for option in options if option not in self.shared_options]:
             more = f" and {len(own) - NAMED_OPTIONS} more" * (len(own) > NAMED_OPTIONS)
             yield f"Each run keeps its own {', '.join(own[:NAMED_OPTIONS])}{more}."
+
+
+def _names(first: Path, second: Path) -> tuple[str, str]:
+    """The ends of two paths, from where they part. A path that lies in the other keeps that one's name too."""
+    shared = len(os.path.commonprefix([first.parent.parts, second.parent.parts]))
+    return "/".join(first.parts[shared:][-NAMED_FOLDERS:]), "/".join(second.parts[shared:][-NAMED_FOLDERS:])
 
 
 def _table(component: Component) -> RawConfig:

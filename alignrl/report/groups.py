@@ -50,7 +50,7 @@ class Record:
         summary, evaluation = read_json(run.path / "summary.json"), read_json(run.path / EVALUATION)
         self.result = compare(summary, summary.get("before")) if summary else None
         self.evaluation = evaluation if summary and evaluation and _is_current(evaluation, summary, run.path) else None
-        self.best = compare(summary["best"], None) if summary.get("best") else None
+        self.best = compare(summary["best"], summary["best"].get("last")) if summary.get("best") else None
 
     @cached_property
     def final(self) -> Result:

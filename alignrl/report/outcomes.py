@@ -28,7 +28,7 @@ def _by_seed(group: Group, name: str) -> dict[str | None, Repeats]:
     found = {}
     for record in group.records:
         metrics = record.final
-        if is_number(mean := metrics.get(name)):
+        if isinstance(mean := metrics.get(name), int | float):
             stderr = metrics.get(f"{name}_stderr")
             found[record.options.get("seed")] = Repeats(mean, stderr or 0.0, 1 if stderr is None else record.repeats)
     return found
@@ -145,5 +145,7 @@ def _chosen_metrics(groups: Sequence[Group]) -> list[str]:
 
     kept = [name for name in evaluated if says_something(name)]
     names = vocabulary.in_order(kept)
-    best = [BEST + name for name in names[:1] if any(record.best for record in records)]
+    # A best model that was measured on data of its own, beside the last one, cannot be set against other runs.
+    bests = [record.best for record in records if record.best]
+    best = [BEST + name for name in names[:1] if bests and not any("before" in one for one in bests)]
     return [*names[:1], *best, *(TRAINING + name for name in late[:1] if name in vocabulary.headline), *names[1:]]

@@ -138,3 +138,12 @@ def test_tabular_runs_differ_by_their_exact_returns_and_bad_pairs_are_refused(tm
     alignrl.train("cliff-walking", algorithm="value-iteration", out=tmp_path / "cliff", quiet=True)
     code, _, error = cli("eval", best.path, tmp_path / "cliff")
     assert code == 2 and "other states or actions" in error
+
+
+def test_a_checkpoint_is_compared_with_its_run(tmp_path, cli):
+    config = {"task": {"name": "mdp", "env": "gridworld"}, "algorithm": "ppo", "checkpoint_every": 1, "quiet": True}
+    early, late = (alignrl.train(iterations=count, out=tmp_path / f"run{count}", **config) for count in (1, 2))
+    checkpoint = min(late.path.glob("checkpoints/[0-9]*"))
+    result = alignrl.evaluate(checkpoint, late.path, quiet=True)
+    assert result["change"]["reward"] == pytest.approx(late.summary["reward"] - early.summary["reward"], abs=1e-5)
+    assert cli("eval", checkpoint, late.path)[1].count(f"run2/checkpoints/{checkpoint.name}") == 2
