@@ -1,6 +1,5 @@
 """Configuring two runs so that their models are measured alike."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +77,9 @@ class Pair:
         if config.rewards and rewards[0] != rewards[1]:
             titles = " and ".join(f"'{reward.title}'" for reward in config.rewards)
             yield f"The runs trained with different rewards. Both are scored here by {titles}."
+        algorithms = {run.config.get("algorithm", {}).get("name") for run in self.runs}
+        if self.has_one_algorithm and len(algorithms) > 1:
+            yield f"The runs differ in algorithm. Both get the metrics of '{config.algorithm.name}'."
         # An option that one config lacks is only newer than that run.
         tasks = [shown(run.config.get("task", {})) for run in self.runs]
         options = [option for option, value in tasks[0].items() if tasks[1].get(option, value) != value]
@@ -90,7 +92,7 @@ class Pair:
 
 def _names(first: Path, second: Path) -> tuple[str, str]:
     """The ends of two paths, from where they part. A path that lies in the other keeps that one's name too."""
-    shared = len(os.path.commonprefix([first.parent.parts, second.parent.parts]))
+    shared = len({*first.parents} & {*second.parents})
     return "/".join(first.parts[shared:][-NAMED_FOLDERS:]), "/".join(second.parts[shared:][-NAMED_FOLDERS:])
 
 

@@ -66,7 +66,9 @@ class Curves:
         self.validated = {name for record in self.records for name in record.validation.columns} - {"seconds", *AXES}
         banded = {f"{name}_stderr" for name in trained if any(record.repeats > 1 for record in self.records)}
         names = [name for name in [*trained, *sorted(self.validated - {*trained})] if name not in banded]
-        self.names = vocabulary.in_order(sorted(names, key=lambda name: name == "seconds"))
+        self.names = vocabulary.in_order(
+            sorted(names, key=lambda name: (name == "seconds", name not in self.validated))
+        )
 
     def window(self, group: Group) -> int:
         return max(1, math.ceil(max(record.history.iterations for record in group.records) / MAX_POINTS))

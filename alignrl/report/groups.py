@@ -46,11 +46,14 @@ class Record:
         """How many independent learners its metrics are the mean of."""
         self.history = History.read(run.path / "metrics.jsonl")
         self.validation = History.read(run.path / "validation.jsonl")
+        self.validates_on_training = any(line.get("source") == "training" for line in run.validation[-1:])
         self.is_finished = run.finished
         summary, evaluation = read_json(run.path / "summary.json"), read_json(run.path / EVALUATION)
         self.result = compare(summary, summary.get("before")) if summary else None
         self.evaluation = evaluation if summary and evaluation and _is_current(evaluation, summary, run.path) else None
-        self.best = compare(summary["best"], summary["best"].get("last")) if summary.get("best") else None
+        best = summary.get("best")
+        self.best = compare(best, best.get("last", summary)) if best else None
+        """Beside the last model, as that was measured on the same data."""
 
     @cached_property
     def final(self) -> Result:

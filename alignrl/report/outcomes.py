@@ -11,7 +11,7 @@ from alignrl.report.estimates import Estimate
 from alignrl.report.groups import BEST, TRAINING, Group, Record, vocabulary_of
 from alignrl.report.tables import Cell, aligned
 
-MAX_COLUMNS = 6
+MAX_COLUMNS = 5
 TERMINAL_COLUMNS = 3
 TOO_FEW = "too few seeds for an interval"
 
@@ -112,15 +112,16 @@ class Outcomes:
         """What a column was measured on."""
         if name.startswith(TRAINING):
             return "last tenth of the iterations"
-        return "as validation chose it" if name.startswith(BEST) else "of the result"
+        return "chosen by validation" if name.startswith(BEST) else "of the result"
 
     def lines(self) -> Iterator[str]:
         rows: list[list[object]] = [["", *self.names, ""], *([r.label, *r.cells, r.about] for r in self.means)]
         if self.differences:
             rows += [[""], ["Difference from the first:"], *([r.label, *r.cells, r.about] for r in self.differences)]
         yield from aligned(rows)
+        yield ""
         if self.has_intervals:
-            yield "\nBrackets hold 95% confidence intervals."
+            yield "Brackets hold 95% confidence intervals."
         if self.has_training:
             yield "A training metric is the mean over the last tenth of the iterations. The others evaluate the result."
 
@@ -144,8 +145,9 @@ def _chosen_metrics(groups: Sequence[Group]) -> list[str]:
         return name == "reward" or len(values) < 2 or bool(np.ptp(values))
 
     kept = [name for name in evaluated if says_something(name)]
-    names = vocabulary.in_order(kept)
+    # A win rate is against the run's own start, and would be read as one against the other settings.
+    names = vocabulary.in_order(name for name in kept if name != "win_rate")
     # A best model that was measured on data of its own, beside the last one, cannot be set against other runs.
     bests = [record.best for record in records if record.best]
-    best = [BEST + name for name in names[:1] if bests and not any("before" in one for one in bests)]
+    best = [BEST + name for name in names[:1] if bests and not any("last" in one for one in bests)]
     return [*names[:1], *best, *(TRAINING + name for name in late[:1] if name in vocabulary.headline), *names[1:]]

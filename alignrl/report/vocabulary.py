@@ -21,6 +21,8 @@ class Vocabulary:
 
     headline: tuple[str, ...] = COMMON_HEADLINE
     labels: Mapping[str, str] = field(default_factory=lambda: COMMON_LABELS)
+    declared: tuple[str, ...] = ()
+    """The headlines that the components name themselves."""
 
     @classmethod
     def of(cls, components: Iterable[Any]) -> "Vocabulary":
@@ -29,7 +31,7 @@ class Vocabulary:
         bases = [base for found in classes for base in reversed(found.__mro__)]
         headline = [name for base in bases for name in getattr(base, "headline_metrics", ())]
         labels = {name: label for base in bases for name, label in getattr(base, "metric_labels", {}).items()}
-        return cls(tuple(dict.fromkeys([*COMMON_HEADLINE, *headline])), COMMON_LABELS | labels)
+        return cls(tuple(dict.fromkeys([*COMMON_HEADLINE, *headline])), COMMON_LABELS | labels, tuple(headline))
 
     def label(self, name: str) -> str:
         return self.labels.get(name, "")
@@ -37,7 +39,7 @@ class Vocabulary:
     def in_order(self, names: Iterable[str]) -> list[str]:
         """The reward, the components' headlines, the labelled metrics, and then the rest as they came."""
         own = [name for name in self.headline if name not in COMMON_HEADLINE]
-        leading = ["reward", "win_rate", *own, *COMMON_HEADLINE, *self.labels]
+        leading = ["reward", "win_rate", *own, *self.declared, *COMMON_HEADLINE, *self.labels]
 
         def place(name: str) -> int:
             stem = name.partition("/")[0]

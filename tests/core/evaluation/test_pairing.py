@@ -80,6 +80,7 @@ def test_a_run_does_not_differ_from_itself(runs):
 def test_a_supervised_run_is_scored_by_the_other_ones_reward(runs, cli):
     code, out, _ = cli("eval", runs / "sft", runs / "odd")
     assert code == 0 and out.count("difference") == 2 and "win_rate" in out and "scored here by 'odd'" in out
+    assert "metrics of 'ppo'" in out
 
 
 def test_two_supervised_runs_get_a_paired_interval_of_their_loss_per_token(runs):

@@ -225,5 +225,16 @@ def test_validation_is_drawn_beside_training_and_the_best_model_is_marked(tmp_pa
     assert {"validation", "best model", "from iteration 2, in best/", "2.75"} <= set(
         Page(alignrl.write_report(folder)).pieces
     )
+    log = folder / "validation.jsonl"
+    log.write_text(log.read_text().replace("held-out", "training"))
+    assert {"validation on training data", "+1.25"} <= set(Page(alignrl.write_report(folder)).pieces)
     outcomes = Outcomes.of(groups_of(folder, written(tmp_path / "rising", clip=1, summary={"reward": 2.0})))
     assert [row.cells[outcomes.names.index("best model's reward")].value for row in outcomes.means] == ["2.75", "2"]
+
+
+def test_supervised_settings_are_compared_by_their_loss_first(tmp_path):
+    folders = [
+        written(tmp_path / f"{n}", name="sft", epochs=n, summary={"kl": n * 1.0, "length": n * 2.0, "loss": 1 / n})
+        for n in (1, 2)
+    ]
+    assert Outcomes.of(groups_of(*folders)).names[0] == "loss"
