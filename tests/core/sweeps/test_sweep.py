@@ -84,13 +84,21 @@ def test_a_sweep_grows_and_keeps_its_runs_and_another_is_refused(tmp_path):
         alignrl.sweep(WALK, {"seed": [0]}, out=summary.parent)
 
 
-def test_a_failed_run_costs_only_itself_and_is_tried_again(tmp_path):
+@pytest.mark.parametrize("kept", [0, 2])
+def test_a_failed_run_costs_only_itself_and_is_tried_again(tmp_path, kept):
     def fail(run, metrics):
         if run.path.name == "seed=0" and metrics["iteration"] == 2:
             raise ValueError(MARKUP)
 
     def sweep(*plugins):
-        return alignrl.sweep(None, {"seed": [0, 1]}, task=Bandit, plugins=plugins, out=tmp_path / "sweep", quiet=True)
+        return alignrl.sweep(
+            {"keep_checkpoints": kept},
+            {"seed": [0, 1]},
+            task=Bandit,
+            plugins=plugins,
+            out=tmp_path / "sweep",
+            quiet=True,
+        )
 
     broken = sweep(SimpleNamespace(alignrl_iteration_finished=fail))
     page = Page(broken.report)
