@@ -57,12 +57,12 @@ class Algorithm(Component):
         """The metrics for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""
         return self.run.task.evaluate()
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """The metrics for `validation.jsonl`. `run.rng` and the global generators give other numbers meanwhile."""
         return self.evaluate()
 
     def validation_cost(self) -> float | None:
-        """The most work in `validate`, in iterations, from counts and not the clock. If None, it runs only if asked."""
+        """The most work in a validation, in iterations, from counts and not the clock. If None, it runs only if asked."""
         return None
 
     def merit(self, metrics: Metrics) -> float | None:
@@ -70,7 +70,7 @@ class Algorithm(Component):
         return metrics.get("reward")
 
     def evaluate_on_unseen(self) -> Metrics | None:
-        """The metrics on data that `validate` never uses. None if `evaluate` draws fresh samples anyway."""
+        """The metrics on data that validation never uses. None if `evaluate` draws fresh samples anyway."""
         return None
 
     def policy_state(self) -> State:

@@ -1,8 +1,8 @@
 """Turning a checkpoint into a model folder."""
 
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,52 +35,52 @@ def export(
     checkpoint = run.checkpoint or next(iter(Checkpoints(run.path / "checkpoints").sizes()), None)
     if checkpoint is None:
         raise UserError(f"The run in {run.path} has no checkpoint to export.")
-    folder = _usual_folder(run, checkpoint) if out is None else Path(out).expanduser().absolute()
-    if out is not None and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if out is None:
+        return exported(run, checkpoint, plugins, overrides, again=True)
+    folder = Path(out).expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Choose another folder.")
-    _export_unless(lambda: False, run, checkpoint, folder, plugins, overrides)
+    with _explained(checkpoint, folder), _placed_at(folder) as partial:
+        _write(run, checkpoint, partial, plugins, overrides)
     return folder
 
 
-def exported(run: Run, checkpoint: Path, plugins: Sequence[Any], objects: dict[str, Any]) -> Path:
-    """The checkpoint's `model-NNNNNN`, which is written now unless it is there."""
-    folder = _usual_folder(run, checkpoint)
+def exported(
+    run: Run, checkpoint: Path, plugins: Sequence[Any], overrides: dict[str, Any], *, again: bool = False
+) -> Path:
+    """The checkpoint's `model-NNNNNN`, which is written now unless it is there. Several processes may ask at once."""
+    folder = run.path / f"{EXPORT_PREFIX}{checkpoint.name}"
 
-    def is_there() -> bool:
-        return read_json(folder / PROVENANCE).get("checkpoint", "") == stored_checksum(checkpoint)
+    def is_needed() -> bool:
+        return again or read_json(folder / PROVENANCE).get("checkpoint", "") != stored_checksum(checkpoint)
 
-    if not is_there():
-        _export_unless(is_there, run, checkpoint, folder, plugins, objects)
-    return folder
-
-
-def _usual_folder(run: Run, checkpoint: Path) -> Path:
-    return run.path / f"{EXPORT_PREFIX}{checkpoint.name}"
-
-
-def _export_unless(
-    is_done: Callable[[], bool],
-    run: Run,
-    checkpoint: Path,
-    folder: Path,
-    plugins: Sequence[Any],
-    overrides: dict[str, Any],
-) -> None:
-    """Several processes may ask at once, and the run may be writing its own model meanwhile."""
-    workplace = folder.with_name(f".{folder.name}.exporting")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not is_done():
-                with replacing_folder(workplace / "model") as partial:
+    if is_needed():
+        with _explained(checkpoint, folder), FileLock(run.path / "checkpoints" / ".export.lock"):
+            if is_needed():
+                with _placed_at(folder) as partial:
                     _write(run, checkpoint, partial, plugins, overrides)
-                shutil.rmtree(folder, ignore_errors=True)
-                (workplace / "model").rename(folder)
+    return folder
+
+
+@contextmanager
+def _explained(checkpoint: Path, folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError, RunError) as error:
         raise UserError(f"Cannot export {checkpoint} to {folder}: {error}") from error
+
+
+@contextmanager
+def _placed_at(folder: Path) -> Iterator[Path]:
+    """`replacing_folder` in a workplace of its own, since the run may be writing its own model meanwhile."""
+    finished = folder.with_name(f".{folder.name}.exporting") / "model"
+    try:
+        with replacing_folder(finished) as partial:
+            yield partial
+        shutil.rmtree(folder, ignore_errors=True)
+        finished.rename(folder)
     finally:
-        with suppress(OSError):
-            workplace.rmdir()
+        shutil.rmtree(finished.parent, ignore_errors=True)
 
 
 def _write(run: Run, checkpoint: Path, folder: Path, plugins: Sequence[Any], overrides: dict[str, Any]) -> None:

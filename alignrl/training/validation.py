@@ -89,7 +89,7 @@ class Validator:
         remembered = [(reward, copy.deepcopy(reward.state())) for reward in setup.rewards]
         try:
             with setup.apart("validation"), setup.task.validating() as source:
-                result = seeded(setup, setup.algorithm.validate)
+                result = seeded(setup, setup.algorithm.validation_metrics)
         finally:
             for reward, state in remembered:  # a reward may learn from what it scores, as a running mean does
                 if state:

@@ -245,7 +245,7 @@ class Controller(Learner):
                 self.scored[key] = {"reward": self._sampled_figures(policy)["reward"]}
         return self.scored[key]
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """Its scores are remembered apart, since they come from other random numbers than an evaluation's."""
         remembered, self.scored = self.scored, {}
         try:

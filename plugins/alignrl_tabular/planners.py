@@ -64,7 +64,7 @@ class Planner(TabularAlgorithm):
             raise planning.not_converged(self.plan, "Go on with `alignrl resume DIR iterations=N`, for a larger N.")
         super().export(folder)
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """Until a method has a policy, this scores the one that is greedy in its values."""
         plan = self.plan
         policy = greedy_policy(self.model, plan.values) if plan.policy is None else self.result()
@@ -97,7 +97,7 @@ class PolicyEvaluation(Planner):
 
         return first, solve if self.method == "solve" else sweep
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         return self.evaluate()
 
     def result(self) -> Floats:

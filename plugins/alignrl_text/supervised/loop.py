@@ -198,7 +198,7 @@ class Supervised(OptimizerOptions, Algorithm):
     def _validated_rows(self) -> int:
         return min(self.validation_rows, math.ceil(len(self.held_out) / 2))
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """In the precision of training, and with no completions, so that it is cheap."""
         return self._figures(self.held_out[: self._validated_rows])
 
