@@ -62,7 +62,7 @@ class Algorithm(Component):
         return self.evaluate()
 
     def validation_cost(self) -> float | None:
-        """The most work in a validation, in iterations, from counts and not the clock. If None, it runs only if asked."""
+        """The most work in a validation, in iterations, from counts and not the clock. None if that is unknown."""
         return None
 
     def merit(self, metrics: Metrics) -> float | None:
