@@ -40,6 +40,8 @@ class Algorithm(Component):
     """True if it shares its work among several processes."""
     evaluates_start: ClassVar[bool] = False
     """True to evaluate before training too; the metrics go under `before` in the summary."""
+    exports_task_policy: ClassVar[bool] = False
+    """True if the task's `adopt` can read its export. Two runs of such algorithms are compared by one of them."""
     repeats_option: ClassVar[str | None] = None
     """The option that counts its independent learners, if a metric `NAME` is their mean and has a `NAME_stderr`."""
 
@@ -57,12 +59,12 @@ class Algorithm(Component):
         """The metrics for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""
         return self.run.task.evaluate()
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """The metrics for `validation.jsonl`. `run.rng` and the global generators give other numbers meanwhile."""
         return self.evaluate()
 
     def validation_cost(self) -> float | None:
-        """The most work in `validate`, in iterations, from counts and not the clock. If None, it runs only if asked."""
+        """The most work in a validation, in iterations, from counts and not the clock. None if that is unknown."""
         return None
 
     def merit(self, metrics: Metrics) -> float | None:
@@ -70,7 +72,7 @@ class Algorithm(Component):
         return metrics.get("reward")
 
     def evaluate_on_unseen(self) -> Metrics | None:
-        """The metrics on data that `validate` never uses. None if `evaluate` draws fresh samples anyway."""
+        """The metrics on data that validation never uses. None if `evaluate` draws fresh samples anyway."""
         return None
 
     def policy_state(self) -> State:

@@ -34,6 +34,8 @@ class Task(Component):
     """True if it shares its work among several processes."""
     threads: ClassVar[int | None] = None
     """How many threads torch should use. Small networks are fastest on one."""
+    problem_options: ClassVar[Set[str]] = frozenset()
+    """The options that say what the problem is and how it is measured. Two runs are compared on the same values."""
 
     @abstractmethod
     def parameters(self) -> list[nn.Parameter]:
@@ -67,7 +69,11 @@ class Task(Component):
 
     @abstractmethod
     def evaluate(self) -> Metrics:
-        """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call."""
+        """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call.
+
+        `cases`, if present, gives for a metric a dict from each independent case, such as an episode, to its value.
+        The metric is their mean. Two policies are compared on the cases that have the same key.
+        """
 
     @contextmanager
     def validating(self) -> Iterator[str]:

@@ -24,6 +24,7 @@ class PolicyGradient(LoopOptions, Algorithm):
     needs = {Need.ROLLOUTS}
     parallel = True
     evaluates_start = True
+    exports_task_policy = True
     metric_labels = {"entropy": "nats a step", "explained_variance": "of the value's targets"}
     headline_options = {"learning_rate", "batch_size", "group_size", "kl_coef"}
     adjustable = {

@@ -43,6 +43,8 @@ class Learner(TabularAlgorithm):
     """Learns from episodes: drawn from the model where there is one, and otherwise from the environment."""
 
     needs = {Need.ENVIRONMENT}
+    repeats_option = "runs"
+    metric_labels = {"reward_mean": "over all greedy policies", "finishes_mean": "share of their episodes that end"}
 
     episodes: PositiveInt = 100
     """Episodes in an iteration, in each run."""
@@ -245,7 +247,7 @@ class Controller(Learner):
                 self.scored[key] = {"reward": self._sampled_figures(policy)["reward"]}
         return self.scored[key]
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """Its scores are remembered apart, since they come from other random numbers than an evaluation's."""
         remembered, self.scored = self.scored, {}
         try:

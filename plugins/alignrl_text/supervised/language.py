@@ -27,6 +27,8 @@ def sequences_of(examples: Sequence[Example]) -> Sequences:
 class LanguageStage(Supervised):
     """The loss reads the model's plain softmax. The task's sampling options apply to evaluation alone."""
 
+    exports_task_policy = True
+
     def prepare(self) -> "Policy":
         from alignrl_text.model.policy import Policy
         from alignrl_text.sampling.rollouts import Rollouts, set_up_rewards
