@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import alignrl
@@ -26,10 +26,11 @@ def alignrl_values() -> list[type[alignrl.Value]]:
 def alignrl_rewards() -> list[type[alignrl.Reward]]:
     from alignrl_text.rewards.exact_match import ExactMatch
     from alignrl_text.rewards.function import PythonReward
+    from alignrl_text.rewards.judge import Judge
     from alignrl_text.rewards.learned import ClassifierReward, LearnedReward
     from alignrl_text.rewards.length import LengthReward
 
-    return [ClassifierReward, LearnedReward, PythonReward, LengthReward, ExactMatch]
+    return [ClassifierReward, LearnedReward, PythonReward, LengthReward, ExactMatch, Judge]
 
 
 @alignrl.hookimpl
@@ -53,6 +54,13 @@ def alignrl_preference_losses() -> list[type[alignrl.Component]]:
     from alignrl_text.supervised.preferences import Sigmoid
 
     return [Sigmoid]
+
+
+@alignrl.hookimpl
+def alignrl_option_hints(name: str, named: Mapping[str, type[alignrl.Component]]) -> list[str]:
+    from alignrl_text.trl_names import hints
+
+    return hints(name, named)
 
 
 @alignrl.hookimpl
