@@ -10,10 +10,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
 from alignrl import Need, Setup, UserError
-from alignrl_text.model.budget import (
-    activation_bytes_per_token,
-    default_token_budget,
-)
+from alignrl_text.model.budget import activation_bytes_per_token, token_budget
 from alignrl_text.model.loading import load_config, quiet
 from alignrl_text.model.options import ModelOptions
 from alignrl_text.rewards.learned import ModelReward
@@ -59,7 +56,7 @@ def estimate(options: ModelOptions, run: Setup) -> dict[str, float]:
 
     config = load_config(options.model, "task.model", trust_remote_code=trust)
     policy = count_parameters(options.model, "task.model", trust)
-    budget = options.micro_batch_tokens or default_token_budget(config, options, run.device)
+    budget = token_budget(config, policy, options, run.device)
     parts = {
         "the model": trained(policy, options.model),
         "activations": budget * activation_bytes_per_token(config, options),

@@ -1,7 +1,9 @@
-"""Three ways to get next-token logits for growing texts, from the quickest to the one that any model can take."""
+"""Four ways to get next-token logits for growing texts, from the quickest to the one that any model can take."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +11,78 @@ from torch import Tensor
 
 from alignrl_text.episode import Ids
 from alignrl_text.model.fast.cache import SharedCache
-from alignrl_text.model.fast.layout import one_row, packed_layout, padded_layout
+from alignrl_text.model.fast.flat_cache import FlatCache
+from alignrl_text.model.fast.graphs import Replayed
+from alignrl_text.model.fast.layout import micro_batches, one_row, packed_layout, padded_layout
 from alignrl_text.model.fast.linear import fixed_weights
+from alignrl_text.model.fast.ragged import has_ragged_attention
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.sequences import Sequences, padded
 
 Predictor = Callable[..., tuple[Tensor, Any]]
 
+PROMPT_PASS_TOKENS = 16384
 
-class PackedDecoder:
+
+class Decoder(ABC):
+    logits: Tensor
+    """`[rows, vocabulary]`, for each row's next token."""
+    unread_steps = 1
+    """How many steps are taken before their tokens are read. Reading makes the host and a GPU wait for each other."""
+
+    def is_worth_dropping(self, going: int, rows: int) -> bool:
+        """Finished rows ride along until there are enough of them, because dropping them copies the cache."""
+        return 8 * going <= 7 * rows
+
+    @abstractmethod
+    def keep(self, rows: Tensor) -> None:
+        """Go on with only these rows."""
+
+    @abstractmethod
+    def advance(self, tokens: Tensor) -> None:
+        """Add a token to each row."""
+
+
+class FlatDecoder(Decoder):
+    """Through a cache of fixed shape, on a GPU. A start that prompts share runs once."""
+
+    unread_steps = 8
+
+    def __init__(self, model: LanguageModel, predict: Predictor, prompts: Sequence[Ids], steps: int) -> None:
+        self.predict, self.device, self.replays = predict, model.device, model.shortcuts.graphs
+        self.cache = FlatCache([*map(len, prompts)], steps, model.device)
+        starts, logits = Sequences(prompts, [[0]] * len(prompts)), []
+        passes = micro_batches(starts, PROMPT_PASS_TOKENS, packed=True)
+        for rows in passes:
+            layout = packed_layout(starts.select(rows), model.device)
+            self.cache.begin_prompts(rows, layout.inputs["alignrl_packing"].paths)
+            logits.append(predict(layout.inputs | {"alignrl_cache": self.cache}, layout.predicting)[0])
+        self.logits = torch.cat(logits)[torch.tensor([row for rows in passes for row in rows]).argsort()]
+        self._prepare(len(prompts))
+
+    def _prepare(self, rows: int) -> None:
+        predict, cache, everyone = self.predict, self.cache, torch.arange(rows, device=self.device)
+        self.tokens = tokens = torch.zeros_like(everyone)
+
+        def step() -> Tensor:  # with no reference to the decoder, so that the cache is freed as soon as that is
+            return predict(one_row(tokens, cache.begin_step()) | {"alignrl_cache": cache}, everyone)[0]
+
+        self.step = Replayed(step, self.device) if self.replays else step
+
+    def is_worth_dropping(self, going: int, rows: int) -> bool:
+        """A new graph costs about twenty steps, and a step of few rows takes as long as a step of one."""
+        return 2 * going <= rows > 32
+
+    def keep(self, rows: Tensor) -> None:
+        self.cache.keep(rows)
+        self._prepare(len(rows))
+
+    def advance(self, tokens: Tensor) -> None:
+        self.tokens.copy_(tokens)
+        self.logits = self.step()
+
+
+class PackedDecoder(Decoder):
     """Through our own cache, with no padding outside attention. A start that prompts share runs once."""
 
     def __init__(self, model: LanguageModel, predict: Predictor, prompts: Sequence[Ids]) -> None:
@@ -37,7 +102,7 @@ class PackedDecoder:
         self.logits, _ = self.predict(inputs, torch.arange(len(tokens), device=tokens.device))
 
 
-class CachedDecoder:
+class CachedDecoder(Decoder):
     """Through the model's cache. Each distinct prompt runs once."""
 
     def __init__(self, model: LanguageModel, predict: Predictor, prompts: Sequence[Ids]) -> None:
@@ -69,7 +134,7 @@ class CachedDecoder:
         self.logits, self.cache = self.predict(self._inputs(tokens[:, None]) | {self.cache_name: self.cache})
 
 
-class PlainDecoder:
+class PlainDecoder(Decoder):
     """From a pass over the whole text, for models whose cache cannot be used."""
 
     def __init__(self, model: LanguageModel, predict: Predictor, prompts: Sequence[Ids]) -> None:
@@ -88,18 +153,21 @@ class PlainDecoder:
         self._predict()
 
 
-Decoder = PackedDecoder | CachedDecoder | PlainDecoder
+def is_flat(model: LanguageModel) -> bool:
+    return model.shortcuts.shared_cache and has_ragged_attention(model.device)
 
 
 @contextmanager
-def decoding(model: LanguageModel, rows: int) -> Iterator[Callable[[Sequence[Ids]], Decoder]]:
-    """Prepare the weights for about this many rows at a time, and yield a function from prompts to a decoder."""
+def decoding(model: LanguageModel, rows: int, steps: int) -> Iterator[Callable[[Sequence[Ids]], Decoder]]:
+    """Prepare for about `rows` rows at a time and at most `steps` steps. Yields a function from prompts to a decoder."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         if model.shortcuts.fixed_weights:
             stack.enter_context(fixed_weights(model.model, model.dtype, rows, but=model.head))
         predict = model.next_token_logits(rows)
-        kind = (
-            PackedDecoder if model.shortcuts.shared_cache else CachedDecoder if model.shortcuts.cache else PlainDecoder
-        )
-        yield lambda prompts: kind(model, predict, prompts)
+        if is_flat(model):
+            yield partial(FlatDecoder, model, predict, steps=steps)
+        elif model.shortcuts.shared_cache:
+            yield partial(PackedDecoder, model, predict)
+        else:
+            yield partial(CachedDecoder if model.shortcuts.cache else PlainDecoder, model, predict)

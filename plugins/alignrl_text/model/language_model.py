@@ -87,8 +87,8 @@ class LanguageModel(Network):
 
     def distributions(self, sequences: Sequences) -> Tensor:
         """`[K, vocabulary]` log-probs at every completion token, twice differentiable as no fused kernel is."""
-        layout = self.lay_out(sequences)
         with sdpa_kernel(SDPBackend.MATH):
+            layout = self.lay_out(sequences)
             return self.own_logits(self.run(layout.inputs, layout.predicting, logits=True)[1]).log_softmax(-1)
 
     def next_token_logits(self, rows: int) -> Callable[..., tuple[Tensor, Any]]:

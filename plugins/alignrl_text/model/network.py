@@ -20,19 +20,21 @@ class Shortcuts:
     """Each is switched on only after it has matched the model's own forward pass; see `shortcuts.py`."""
 
     kernels: bool = False
-    """Our attention function, and fused activations."""
+    """Our attention function, and fused activations and norms."""
     packing: bool = False
     """Sequences share one unpadded row, and their prompts."""
     linear_head: bool = False
     """The logits are the output layer's product, with no cap or scale after it."""
     shared_cache: bool = False
-    """Sampling packs its tokens too, and holds each prompt's keys once."""
+    """Sampling packs its tokens too, and runs each prompt once, through a cache of our own."""
     cache: bool = False
     """Failing that, sampling feeds one token at a time through the model's own cache."""
     left_padding: bool = False
     """Prompts of unequal length can share that cache."""
     fixed_weights: bool = False
     """Sampling runs on weights that are cast and laid out once."""
+    graphs: bool = False
+    """On CUDA, a decoding step is recorded once and replayed."""
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

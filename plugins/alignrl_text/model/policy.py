@@ -13,6 +13,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from alignrl import Need, Scores, Setup, UserError, digest
 from alignrl_text.corpus import Corpus
 from alignrl_text.episode import Ids
+from alignrl_text.model.budget import cache_budget
+from alignrl_text.model.fast.fused import fuse_lora
 from alignrl_text.model.fast.linear import use_fast_matmuls
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.loading import (
@@ -53,6 +55,7 @@ class Policy(Trainable):
         self.shortcuts_off: dict[str, str] = {}
         """Why each shortcut that is off is so."""
         super().__init__(corpus, run)
+        self.cache_tokens = cache_budget(corpus.config, self.size, self.options, run.device, self.dtype)
         self._listed_stop_ids = stop_ids(self.network.model, self.tokenizer)
         self.stop_ids = self._listed_stop_ids | corpus.stop_ids
         self.frozen_copies()  # loads the reference now, before the passes break the heap up
@@ -109,6 +112,10 @@ class Policy(Trainable):
     def _speed_up(self, network: Network) -> None:
         network.dtype = self.dtype
         use_fast_matmuls(network.model, network.device)
+        if self.options.trains_adapter and network.device.type == "cuda":
+            fuse_lora(network.model)
+        if self.run.sharded:  # FSDP's hooks use streams of their own
+            network.shortcuts.graphs = False
 
     def _frozen(self, model: Any, *, narrow: bool) -> LanguageModel:
         """A model of the policy's architecture that computes exactly as the policy does."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from alignrl import UserError
 from alignrl_text.model.decoders import decoding
 from alignrl_text.model.fast import attention
+from alignrl_text.model.fast.fused import fused_forwards
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.network import Network, Shortcuts, replaced, replaced_forward
 from alignrl_text.model.precision import exact_matmuls, matmul_error
@@ -54,18 +54,18 @@ def _centred(logits: Tensor) -> Tensor:
 
 
 def use_kernels(model: Any) -> Callable[[], None]:
-    """Switch to our attention function and to fused activations. Returns a function that switches back."""
+    """Switch to our attention function and to fused layers. Returns a function that switches back."""
     original = model.config._attn_implementation
-    slow = [layer for layer in model.modules() if type(layer) in (NewGELUActivation, FastGELUActivation)]
-    for layer in slow:
-        layer.forward = nn.GELU("tanh").forward
+    fused = fused_forwards(model)
+    for layer, forward in fused.items():
+        layer.forward = forward
     # Other models choose their attention code by this name, and would not know ours.
     swaps = original == "sdpa" and model.is_backend_compatible()
     if swaps:
         model.set_attn_implementation(attention.NAME)
 
     def undo() -> None:
-        for layer in slow:
+        for layer in fused:
             del layer.forward
         if swaps:
             model.set_attn_implementation(original)
@@ -186,9 +186,10 @@ class _Probe:
     def _decoded(self, model: LanguageModel, rows: list[int]) -> tuple[Tensor, Tensor]:
         """A decoder's logits for the brief text, and the exact ones. A row leaves on the way, as if finished."""
         found, expected = [], []
-        with decoding(model, len(rows)) as start:
+        steps = self.exact["logits"].shape[1]
+        with decoding(model, len(rows), steps) as start:
             decoder = start([self.brief.prompts[row] for row in rows])
-            for step in range(self.exact["logits"].shape[1]):
+            for step in range(steps):
                 if step == 1:
                     decoder.keep(torch.arange(1, len(rows), device=model.device))
                     rows = rows[1:]
@@ -253,6 +254,8 @@ class _Probe:
         if not shared and attempt("cache", lambda: decodes(ALIKE)):
             attempt("left_padding", lambda: decodes(UNEVEN))
         attempt("fixed_weights", lambda: True)  # it casts the weights, so only `holds_as_run` can judge it
+        if shared and network.device.type == "cuda":
+            attempt("graphs", self.holds_as_run)
         return off
 
 

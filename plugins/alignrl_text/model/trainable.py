@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from alignrl import Setup, State, UserError, digest, full_tensor, load_module_state, module_state
 from alignrl_text.corpus import Corpus
 from alignrl_text.data.splits import save_trained
-from alignrl_text.model.budget import default_token_budget
+from alignrl_text.model.budget import token_budget
 from alignrl_text.model.fast.linear import narrow_frozen_weights
 from alignrl_text.model.loading import save_model
 from alignrl_text.model.lora import merged, unwrapped
@@ -41,8 +41,9 @@ class Trainable(ABC):
             )
         self.start = StartingModel(model, self.options.model, self.load, self.digest)
         self._base_weights = [] if run.sharded else list(model.parameters())  # for `unrounded`; shards stay in fp32
+        self.size = sum(weight.numel() for weight in model.parameters())
         self.network = self.build(unwrapped(model))
-        self.budget = self.options.micro_batch_tokens or default_token_budget(model.config, self.options, run.device)
+        self.budget = token_budget(model.config, self.size, self.options, run.device)
         """The most tokens in one pass."""
 
     @abstractmethod

@@ -15,9 +15,6 @@ from alignrl_text.rewards.evaluation import with_rewards
 from alignrl_text.sampling.completer import Completer
 from alignrl_text.sampling.sampler import Sampler
 
-CACHE_BUDGET = 16
-"""Sampling keeps no activations, so its cache may hold this many micro-batches' tokens."""
-
 
 def set_up_rewards(run: Setup, sources: Sequence[Sequence[Row]], max_new_tokens: int) -> None:
     """Load the rewards, and have them refuse any prompt that they could not score."""
@@ -54,6 +51,6 @@ class Rollouts:
         # Drawn for all the processes, so that the samples are the same on any number of them.
         uniforms = self.run.rng(*purpose).random((len(rows) * group_size, self.options.max_new_tokens), "float32")
         mine = torch.from_numpy(uniforms[share.start * group_size : share.stop * group_size])
-        sampler = Sampler(self.policy.network, self.policy.stop_ids, CACHE_BUDGET * self.policy.budget, greedy)
+        sampler = Sampler(self.policy.network, self.policy.stop_ids, self.policy.cache_tokens, greedy)
         episodes = self.completer.complete(sampler, [rows[group] for group in groups], groups, mine)
         return with_rewards([*map(self.completer.with_prefill, episodes)], self.run.rewards, self.run.processes)

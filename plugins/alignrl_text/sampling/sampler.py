@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from alignrl_text.episode import Ids
-from alignrl_text.model.decoders import Decoder, decoding
+from alignrl_text.model.decoders import Decoder, decoding, is_flat
 from alignrl_text.model.fast.output_layer import blocks
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.sequences import within_budget
 from alignrl_text.model.sharding import gathered
 
-# Finished rows ride along until they are this share of the batch, because dropping them copies the cache.
-FINISHED_SHARE = 0.125
 # However few its rows, a decoding step takes as long as a pass over this many prompt tokens,
 STEP_COST_IN_PROMPT = 100
 # or as attending to this many in the cache.
@@ -65,10 +63,11 @@ class Sampler:
 
         `uniforms[row, step]` decides that token, so a row's text does not depend on how the rows are batched.
         """
-        samples, chunks = [Sample() for _ in prompts], self._chunks(prompts, uniforms.shape[1])
+        samples, steps = [Sample() for _ in prompts], uniforms.shape[1]
+        chunks = self._chunks(prompts, steps)
 
         def sample_chunks() -> None:
-            with gathered(self.model), decoding(self.model, max(map(len, chunks), default=1)) as start:
+            with gathered(self.model), decoding(self.model, max(map(len, chunks), default=1), steps) as start:
                 for rows in chunks:
                     decoder = start([prompts[row] for row in rows])
                     self._complete(decoder, rows, uniforms[rows].to(self.model.device), samples, ends_here)
@@ -79,6 +78,8 @@ class Sampler:
     def _chunks(self, prompts: Sequence[Ids], steps: int) -> list[list[int]]:
         """The rows to decode together."""
         shortcuts, budget = self.model.shortcuts, self.cache_tokens
+        if is_flat(self.model):
+            return within_budget([len(prompt) + steps for prompt in prompts], budget)
         if shortcuts.shared_cache:
             sharing = min(Counter(map(tuple, prompts)).values(), default=1)
             return within_budget([len(prompt) / sharing + steps for prompt in prompts], budget, STEP_COST_IN_CACHE)
@@ -93,18 +94,28 @@ class Sampler:
     def _complete(
         self, decoder: Decoder, rows: list[int], uniforms: Tensor, samples: list[Sample], ends_here: EndsHere | None
     ) -> None:
-        for step in range(uniforms.shape[1]):
-            tokens, logprobs = self._next_tokens(decoder.logits, uniforms[:, step])
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                if not (sample := samples[row]).finished:
-                    sample.ids.append(token)
-                    sample.logprobs.append(logprob)
-                    sample.finished = token in self.stop_ids or (ends_here is not None and ends_here(row, sample.ids))
-            going = [at for at, row in enumerate(rows) if not samples[row].finished]
-            if not going or step + 1 == uniforms.shape[1]:
+        steps = uniforms.shape[1]
+        for first in range(0, steps, decoder.unread_steps):
+            drawn = [self._next_tokens(decoder.logits, uniforms[:, first])]
+            for step in range(first + 1, min(first + decoder.unread_steps, steps)):
+                decoder.advance(drawn[-1][0])
+                drawn.append(self._next_tokens(decoder.logits, uniforms[:, step]))
+            ids, logprobs = (torch.stack(columns, 1).tolist() for columns in zip(*drawn, strict=True))
+            for row, own_ids, own_logprobs in zip(rows, ids, logprobs, strict=True):
+                self._extend(samples[row], row, own_ids, own_logprobs, ends_here)
+            going, tokens = [at for at, row in enumerate(rows) if not samples[row].finished], drawn[-1][0]
+            if not going or first + len(drawn) == steps:
                 return
-            if len(going) <= (1 - FINISHED_SHARE) * len(rows):
+            if decoder.is_worth_dropping(len(going), len(rows)):
                 kept = torch.tensor(going, device=tokens.device)
                 decoder.keep(kept)
                 rows, tokens, uniforms = [rows[at] for at in going], tokens[kept], uniforms[kept]
             decoder.advance(tokens)
+
+    def _extend(self, sample: Sample, row: int, ids: Ids, logprobs: list[float], ends_here: EndsHere | None) -> None:
+        for token, logprob in zip(ids, logprobs, strict=True):
+            if sample.finished:
+                return
+            sample.ids.append(token)
+            sample.logprobs.append(logprob)
+            sample.finished = token in self.stop_ids or (ends_here is not None and ends_here(row, sample.ids))

@@ -10,7 +10,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from alignrl_text.model.fast.cache import SharedCache
-from alignrl_text.model.fast.layout import Packing
+from alignrl_text.model.fast.flat_cache import FlatCache
+from alignrl_text.model.fast.layout import Packing, RaggedPacking
+from alignrl_text.model.fast.ragged import ragged_attention
 
 NAME = "alignrl"
 FEW_SCORES = 2**16
@@ -102,19 +104,24 @@ def attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    alignrl_packing: Packing | None = None,
-    alignrl_cache: SharedCache | None = None,
+    alignrl_packing: Packing | RaggedPacking | None = None,
+    alignrl_cache: SharedCache | FlatCache | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    scale = _scale(query, options)
     if not query.is_cpu:  # the scorer's fused kernel takes one dtype, and the sampler should see what it sees
         query, key = query.to(value.dtype), key.to(value.dtype)
     with torch.autocast(query.device.type, enabled=False):
         if alignrl_cache is not None:
             if alignrl_packing is None:
-                return alignrl_cache.attend(query, key, value, _scale(query, options)), None
-            alignrl_cache.remember(key.float(), value)
+                return alignrl_cache.attend(query, key, value, scale), None
+            alignrl_cache.remember(key, value)
         if alignrl_packing is None:
             return _attention(module, query, key, value, attention_mask, **options).contiguous(), None
+        if isinstance(alignrl_packing, RaggedPacking):
+            query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+            key, value = (states.index_select(0, alignrl_packing.keys) for states in (key, value))
+            return ragged_attention(query, key, value, alignrl_packing.spans, scale)[None], None
         results = []
         for block in alignrl_packing.blocks:
             states = _rows(query, block.queries), _rows(key, block.keys), _rows(value, block.keys)

@@ -48,9 +48,9 @@ class SharedCache:
         self.members, self.seats = table.clamp(min=0), places_of(table, len(families))
         self.in_order = table.tolist() == list(range(len(families)))
 
-    def remember(self, *states: Tensor) -> None:
+    def remember(self, key: Tensor, value: Tensor) -> None:
         """Take the next layer's `[1, heads, tokens, width]` keys and values from the pass over the prompts."""
-        places = self.places.clamp(min=0)
+        places, states = self.places.clamp(min=0), (key.float(), value)
         self.prompts.append([one[0].index_select(1, places.flatten()).unflatten(1, places.shape) for one in states])
         self.completions.append([one.new_zeros(one.shape[1], len(self.families), 0, one.shape[3]) for one in states])
 

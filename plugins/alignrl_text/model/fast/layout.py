@@ -1,12 +1,16 @@
 """Laying sequences out for a forward pass. A completion's last token predicts nothing, so it is never fed."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from alignrl_text.model.fast.ragged import Spans, has_ragged_attention
 from alignrl_text.model.sequences import Sequences, padded, places_of, within_budget
 
 # Attention pads what the other layers see packed. This bounds that padding, as a multiple of the token budget.
@@ -42,6 +46,24 @@ class Packing:
     """For each sequence, where its tokens lie among the packed ones."""
 
 
+@dataclass
+class RaggedPacking:
+    """For a kernel that needs no padding. Each text's own tokens are its queries, and its whole path gives its keys."""
+
+    keys: Tensor
+    spans: Spans
+    paths: list[list[int]]
+
+
+Text = tuple[list[int], list[int]]
+"""The places of the packed tokens that a text brought, and of all that it has."""
+
+
+def _indices(values: Iterable[int], device: torch.device, dtype: type[np.generic] = np.int64) -> Tensor:
+    """As `torch.tensor`, which reads long lists slowly and waits for the device."""
+    return torch.from_numpy(np.fromiter(values, dtype)).to(device, non_blocking=device.type == "cuda")
+
+
 def padded_layout(sequences: Sequences, device: torch.device) -> Layout:
     """A row for each sequence. Padding is on the right, where no causal model can see it."""
     pairs = list(zip(sequences.prompts, sequences.completions, strict=True))
@@ -59,8 +81,8 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 
 
 def one_row(ids: Tensor, positions: Tensor) -> dict[str, Any]:
-    """The model's arguments for packed tokens. With no mask, transformers would build one from the positions."""
-    mask = torch.ones_like(ids)[None]
+    """The model's arguments for packed tokens. transformers takes a 4D mask as ready, and builds no dense one."""
+    mask = ids.new_ones(1, 1, 1, 1, dtype=torch.bool)
     return {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask, "use_cache": False}
 
 
@@ -71,8 +93,9 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
     ids: list[int] = []
     positions: list[int] = []
     paths: list[list[int]] = [[] for _ in texts]
+    packed: list[Text] = []
     # Texts that bring prompt tokens have far more queries than the rest, so each kind is padded by itself.
-    kinds: dict[bool, list[tuple[list[int], list[int]]]] = {}
+    kinds: dict[bool, list[Text]] = {}
     previous: list[int] = []
     path: list[int] = []
     for row in sorted(range(len(texts)), key=texts.__getitem__):  # so that neighbours share the most
@@ -84,13 +107,29 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
         previous, path = text, path[:shared] + own
         paths[row] = path
         if own:
+            packed.append((own, path))
             kinds.setdefault(shared < prompt_length, []).append((own, path))
 
-    position = torch.tensor(positions, device=device)
-    blocks, slots = [], []
+    position = _indices(positions, device)
+    is_ragged = has_ragged_attention(device)
+    packing = _ragged(packed, paths, device) if is_ragged else _in_blocks(kinds.values(), paths, position)
+    predicting = (path[len(prompt) - 1 :] for path, prompt in zip(paths, sequences.prompts, strict=True))
+    inputs = one_row(_indices(ids, device), position) | {"alignrl_packing": packing}
+    return Layout(inputs, _indices(chain.from_iterable(predicting), device))
+
+
+def _ragged(texts: list[Text], paths: list[list[int]], device: torch.device) -> RaggedPacking:
+    queries, keys = ([len(places) for places in lists] for lists in zip(*texts, strict=True))
+    query_starts, key_starts = (_indices(accumulate(sizes, initial=0), device, np.int32) for sizes in (queries, keys))
+    spans = Spans(query_starts, key_starts, max(queries), max(keys))
+    return RaggedPacking(_indices(chain.from_iterable(path for _, path in texts), device), spans, paths)
+
+
+def _in_blocks(kinds: Iterable[list[Text]], paths: list[list[int]], position: Tensor) -> Packing:
+    device, blocks, slots = position.device, [], []
     alike = [
         [kind[at] for at in chunk]
-        for kind in kinds.values()
+        for kind in kinds
         for chunk in within_budget([len(path) for _, path in kind], math.inf, BLOCK_COST)
     ]
     for rows in alike:
@@ -100,12 +139,7 @@ def packed_layout(sequences: Sequences, device: torch.device) -> Layout:
         visible = torch.arange(keys.shape[1], device=device) <= position[queries][:, None, :, None]
         unshared = all(len(own) == len(path) for own, path in rows)
         blocks.append(AttentionBlock(queries.clamp(min=0), keys.clamp(min=0), None if unshared else visible))
-    packing = Packing(blocks, places_of(torch.cat(slots), len(ids)), paths)
-    inputs = one_row(torch.tensor(ids, device=device), position) | {"alignrl_packing": packing}
-    predicting = [
-        slot for path, prompt in zip(paths, sequences.prompts, strict=True) for slot in path[len(prompt) - 1 :]
-    ]
-    return Layout(inputs, torch.tensor(predicting, device=device))
+    return Packing(blocks, places_of(torch.cat(slots), len(position)), paths)
 
 
 def micro_batches(sequences: Sequences, budget: int, *, packed: bool) -> list[list[int]]:
