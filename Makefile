@@ -7,7 +7,7 @@ BIN := .venv/bin
 endif
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint bench docs
+.PHONY: demo test test-slow gpu lint bench docs
 
 demo: $(READY)
 	$(BIN)/alignrl train sentiment
@@ -19,6 +19,10 @@ test: $(READY)
 test-slow: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2 --dist loadgroup -m "slow and not real_model"
 	$(BIN)/pytest -q -m real_model
+
+# The device tests and the GPU benchmark, with no download. Without a GPU they run small on the CPU.
+gpu: $(READY)
+	cd benchmarks && ../$(BIN)/python -m gpu $(WORKLOADS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ class Settings(Options):
     iterations: PositiveInt = 100
     """How many iterations to train for."""
     device: str = "auto"
-    """A torch device such as `cpu` or `cuda:1`. `auto` takes CUDA where there is one."""
+    """A torch device such as `cpu` or `cuda:1`. `auto` takes CUDA where there is one, except for small networks."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What language models compute in; trained weights stay fp32. `auto` takes bf16 where the hardware has it."""
     checkpoint_every: PositiveInt | None = None

@@ -32,7 +32,7 @@ class Task(Component):
     parallel: ClassVar[bool] = False
     """True if it shares its work among several processes."""
     threads: ClassVar[int | None] = None
-    """How many threads torch should use. Small networks are fastest on one."""
+    """How many threads torch should use. Small networks are fastest on one, and `device=auto` then takes the CPU."""
 
     @abstractmethod
     def parameters(self) -> list[nn.Parameter]:

@@ -7,9 +7,10 @@ import torch
 from alignrl.system.errors import UserError
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, *, is_small: bool = False) -> torch.device:
+    """A small network is quicker on the CPU, where no step waits for a transfer."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if not is_small and torch.cuda.is_available() else "cpu"
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
     try:

@@ -1,0 +1,91 @@
+"""Whole runs on the accelerator, or on the CPU where there is none. `make gpu` runs these."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import alignrl
+from alignrl.config.recipes import recipes
+from tests.device.hardware import DEVICE
+from tests.text import tiny
+
+pytestmark = pytest.mark.device
+
+PAIRS = [{"prompt": prompt, "chosen": " w7 w9", "rejected": " w6 w8 w6"} for prompt in tiny.PROMPTS]
+REPLIES = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+RUNS = {
+    "ppo": {},
+    "ppo-critic": {"value": "critic"},
+    "ppo-lora": {"task": {"lora": 2}},
+    "ppo-recomputed": {"task": {"gradient_checkpointing": True}},
+    "grpo": {"algorithm": {"name": "grpo", "group_size": 4}},
+    "grpo-truncated": {"algorithm": {"name": "grpo", "group_size": 4}, "task": {"top_p": 0.9, "top_k": 20}},
+    "rloo": {"algorithm": {"name": "rloo"}},
+    "trpo": {"algorithm": {"name": "trpo"}},
+    "sft": {"algorithm": {"name": "sft", "batch_size": 4}, "task": {"data": REPLIES}, "reward": []},
+    "dpo": {"algorithm": {"name": "dpo", "batch_size": 4}, "task": {"data": PAIRS}, "reward": []},
+    "reward-model": {"algorithm": {"name": "reward-model", "batch_size": 4}, "task": {"data": PAIRS}, "reward": []},
+}
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("start"), tiny.model("llama"), tiny.tokenizer(template=tiny.TEMPLATE))
+
+
+def figures(run, names=("reward", "kl", "loss", "grad_norm")):
+    return [{name: line[name] for name in names if line.get(name) is not None} for line in run.metrics]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_in_fp32_gives_the_cpus_figures(name, start, tmp_path):
+    expected, found = (
+        figures(tiny.train(tmp_path / side, start, device=device, **RUNS[name]))
+        for side, device in [("cpu", "cpu"), ("device", DEVICE)]
+    )
+    assert all(expected)
+    assert_close(found, expected, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_in_bf16_resumes_on_the_cpu_and_back(name, start, tmp_path):
+    tiny.train(tmp_path, start, device=DEVICE, precision="bf16", **RUNS[name])
+    reward = {} if "reward" in RUNS[name] else {"reward": tiny.odd_words}
+    for device, total in [("cpu", 3), (DEVICE, 4)]:
+        run = alignrl.resume(tmp_path, device=device, iterations=total, quiet=True, **reward)
+    assert [line["iteration"] for line in run.metrics] == [1, 2, 3, 4]
+    assert all(math.isfinite(figure) for line in figures(run) for figure in line.values())
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_grpo_learns_in_bf16(lora, start, tmp_path):
+    algorithm = {"name": "grpo", "batch_size": 64, "kl_coef": 0}
+    run = tiny.train(
+        tmp_path, start, device=DEVICE, precision="bf16", iterations=30, algorithm=algorithm, task={"lora": lora}
+    )
+    assert run.metrics[0]["reward"] < 4 and run.metrics[-1]["reward"] > 5  # of 6
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_every_recipe_runs(recipe, start, tmp_path):
+    """The text recipes get tiny random models, so that nothing is downloaded."""
+    model = {"model": start, "max_new_tokens": 6}
+    judge = tiny.classifier(labels=("NEGATIVE", "POSITIVE"))
+    needs = {
+        "sentiment": {"task": model, "reward": {"model": tiny.save(tmp_path / "judge", judge)}},
+        "chat": {"task": model},
+        "sft": {"task": {"model": start, "data": REPLIES}},
+        **{name: {"task": {"model": start, "data": PAIRS}} for name in ("dpo", "reward-model")},
+        **{name: {"task": model | {"data": tiny.PROMPTS}, "reward": tiny.odd_words} for name in ("ppo", "grpo")},
+    }
+    run = alignrl.train(recipe, device=DEVICE, iterations=3, out=tmp_path / "run", quiet=True, **needs.get(recipe, {}))
+    assert 1 <= len(run.metrics) <= 3 and run.summary
+
+
+@pytest.mark.parametrize(("recipe", "is_small"), [("cartpole-ppo", True), ("ppo", False)])
+def test_auto_leaves_small_networks_on_the_cpu(recipe, is_small, start):
+    needs = {} if is_small else {"task": {"model": start, "data": tiny.PROMPTS}, "reward": tiny.odd_words}
+    device = alignrl.Setup(alignrl.configure(recipe, **needs)).device
+    assert device.type == ("cpu" if is_small else torch.device(DEVICE).type)
