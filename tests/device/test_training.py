@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import alignrl
-from alignrl.config.recipes import recipes
+from alignrl.config.registry import Registry
 from tests.device.hardware import DEVICE
 from tests.text import tiny
 
@@ -68,7 +68,7 @@ def test_grpo_learns_in_bf16(lora, start, tmp_path):
     assert run.metrics[0]["reward"] < 4 and run.metrics[-1]["reward"] > 5  # of 6
 
 
-@pytest.mark.parametrize("recipe", recipes())
+@pytest.mark.parametrize("recipe", [entry.name for entry in Registry().entries("recipe")])
 def test_every_recipe_runs(recipe, start, tmp_path):
     """The text recipes get tiny random models, so that nothing is downloaded."""
     model = {"model": start, "max_new_tokens": 6}
