@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from alignrl import Added, Location, Probability
+from alignrl import Added, EvaluationOnly, Location, Probability, Rows
 from alignrl_text.chat.fitting import LongPrompts
 from alignrl_text.model.options import ModelOptions
 from alignrl_text.model.softmax import Softmax
@@ -18,9 +18,9 @@ StopStrings = Annotated[
 
 
 class TextOptions(ModelOptions):
-    data: Location
+    data: Annotated[Location, Rows()]
     """The rows to train on: a file, a hub dataset id, or from Python a sequence of strings or dicts."""
-    eval_data: Location = None
+    eval_data: Annotated[Location, Rows(), EvaluationOnly()] = None
     """The rows to evaluate on. When unset, some of `data` is held out."""
     columns: dict[str, str] = {}
     """Which column plays which part, as in `{prompt = "question"}`."""
