@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 from clock import HERE
 from compare import measure
-
 from gpu.workloads import DEVICE, GROUP_SIZE, WORKLOADS, save_random_model
 
 MOST_TEST_PROCESSES = 12

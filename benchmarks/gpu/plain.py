@@ -8,9 +8,8 @@ import copy
 from contextlib import nullcontext
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from gpu.workloads import DEVICE, GROUP_SIZE, KL_COEF, LEARNING_RATE, odd_share, prompts
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CLIP = 0.2
 

@@ -133,7 +133,7 @@ class PolicyGradient(LoopOptions, Algorithm):
                     return updates
                 updates += 1
         if "logprobs" not in batch:
-            copy_logprobs(batch, parts)
+            copy_logprobs(batch, parts, self.run)
         return updates
 
     def state(self) -> State:

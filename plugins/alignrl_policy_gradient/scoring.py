@@ -20,7 +20,9 @@ def score_batch(batch: Batch, run: Setup, options: LoopOptions, critic: Critic |
     needs = {need for need in run.needs if need != Need.ENTROPY or need in run.advantage.needed()}
     if run.task.independent_steps:
         return annotate(batch, micro_batches_of(batch, run), run, critic, needs)
-    if not needs & NEEDED_BEFORE_UPDATE and options.epochs * options.minibatches == 1:
+    declared = {*run.algorithm.needs, *run.advantage.needed(), *run.objective.needed()}
+    can_wait = {Need.REFERENCE} - declared if options.kl_in == "loss" else set()
+    if not (needs - can_wait) & NEEDED_BEFORE_UPDATE and options.epochs * options.minibatches == 1:
         return None
     # In the first epoch's layout, where rounding is the same and the first ratio is exactly 1.
     minibatches = list(minibatches_of(batch, options.minibatches, run, iteration, 0))
@@ -29,12 +31,15 @@ def score_batch(batch: Batch, run: Setup, options: LoopOptions, critic: Critic |
     return annotate(batch, list(chain(*minibatches)), run, critic, needs, run.needs if keeps else None)
 
 
-def copy_logprobs(batch: Batch, parts: list[MicroBatch]) -> None:
-    """Fill in `logprobs` from the only update, which scored the batch itself."""
-    batch.logprobs = torch.zeros_like(batch.scores)
-    for part in parts:
-        if part.counts:
-            batch.logprobs[part.rows] = part.batch.logprobs
+def copy_logprobs(batch: Batch, parts: list[MicroBatch], run: Setup) -> None:
+    """Fill in `logprobs` and the reference's from the only update, which scored the batch itself."""
+    for name in ["logprobs", *(["ref_logprobs"] if Need.REFERENCE in run.needs else [])]:
+        setattr(batch, name, torch.zeros_like(batch.scores))
+        for part in parts:
+            if part.counts:
+                getattr(batch, name)[part.rows] = getattr(part.batch, name)
+    if Need.REFERENCE in run.needs:
+        batch.kl = batch.logprobs - batch.ref_logprobs
 
 
 @torch.no_grad()

@@ -47,6 +47,10 @@ class Update:
         self.needs: Set[str] = {*self.objective.needed(), *([Need.ENTROPY] if options.entropy_coef else [])}
         self.weights = self._weights(parts)
         [self.steps] = self._sum([[part.batch.mask.sum()] for part in parts if part.counts], 1)
+        for part in parts if Need.REFERENCE in run.needs else ():
+            if "ref_logprobs" not in part.batch:  # the only update, so no pass came before it
+                with torch.no_grad():
+                    part.batch.ref_logprobs = part.batch.masked(run.task.reference_logprobs(part.batch))
         if Need.TRUST_REGION in self.needs:
             self.divergences = [run.task.divergence(part.batch) for part in parts]
 

@@ -20,7 +20,7 @@ def test_real_models_take_every_shortcut_and_keep_their_logprobs(model, precisio
         batch = run.task.collect(1, 6, 3).batch
         found = run.task.score(batch, set()).logprobs
         untaken = {name for name, taken in vars(run.task.policy.network.shortcuts).items() if not taken}
-        assert untaken == {"cache", "left_padding"}  # the shared cache replaces these
+        assert untaken == {"cache", "left_padding", "graphs"}  # the shared cache replaces two, and one is CUDA's
         assert torch.equal(found, run.task.reference_logprobs(batch))
     plain, text = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), Sequences.of(batch)
     expected = torch.cat([own_logprobs(plain, *pair) for pair in zip(text.prompts, text.completions, strict=True)])

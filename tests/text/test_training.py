@@ -9,7 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BartConfig, BartFo
 
 import alignrl
 from alignrl import UserError
+from alignrl_policy_gradient.advantages.grpo import GroupRelative
 from alignrl_text import Sequences
+from alignrl_text.task import TextTask
 from tests.text import tiny
 
 
@@ -209,3 +211,24 @@ def test_a_wrong_tokenizer_is_blamed_on_its_own_option(tmp_path):
     for wrong in (tiny.tokenizer().backend_tokenizer, str(tmp_path / "missing")):
         with pytest.raises(UserError, match=r"task\.tokenizer"):
             tiny.started(task={"tokenizer": wrong}).__enter__()
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_grpo_with_one_update_scores_each_row_once_and_learns_the_same(lora, tmp_path, monkeypatch):
+    """An advantage that declares the reference gets the pass before the update, as it needs."""
+
+    class Declaring(GroupRelative):
+        name, needs = "declaring", {*GroupRelative.needs, alignrl.Need.REFERENCE}
+
+    rows, score = [], TextTask.score
+    monkeypatch.setattr(
+        TextTask, "score", lambda self, batch, needs: rows.append(len(batch)) or score(self, batch, needs)
+    )
+    options = {"algorithm": {"name": "grpo", "group_size": 4, "kl_coef": 0.5}, "iterations": 3}
+    options["task"] = {"lora": lora, "micro_batch_tokens": 16}
+    once = tiny.train(tmp_path / "once", **options)
+    assert sum(rows) == 3 * 8
+    twice = tiny.train(tmp_path / "twice", advantage=Declaring, **options)
+    assert sum(rows) > 2 * 3 * 8 and once.metrics[-1]["kl"] != 0
+    for name in ("reward", "kl", "grad_norm"):
+        assert [line[name] for line in once.metrics] == pytest.approx([line[name] for line in twice.metrics], abs=1e-5)

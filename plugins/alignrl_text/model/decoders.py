@@ -159,7 +159,7 @@ def is_flat(model: LanguageModel) -> bool:
 
 @contextmanager
 def decoding(model: LanguageModel, rows: int, steps: int) -> Iterator[Callable[[Sequence[Ids]], Decoder]]:
-    """Prepare for about `rows` rows at a time and at most `steps` steps. Yields a function from prompts to a decoder."""
+    """Prepare for about `rows` rows at once, of up to `steps` steps. Yield a function from prompts to a decoder."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         if model.shortcuts.fixed_weights:

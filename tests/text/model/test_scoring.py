@@ -62,7 +62,8 @@ def test_every_architecture_trains_with_its_own_logprobs(architecture, tmp_path)
 )
 def test_shortcuts_are_taken_exactly_where_they_are_right(architecture, refused):
     with tiny.started(tiny.model(architecture)) as run:
-        assert {name for name, taken in vars(run.task.policy.network.shortcuts).items() if not taken} == refused
+        untaken = {name for name, taken in vars(run.task.policy.network.shortcuts).items() if not taken}
+    assert untaken == refused | {"graphs"}  # which only CUDA has
 
 
 def test_a_cap_that_small_logits_never_reach_is_still_noticed():

@@ -61,7 +61,7 @@ def test_the_shared_cache_gives_the_models_own_logits_however_rows_share_and_fin
     network, policy = packing
     distinct = data.draw(st.lists(st.lists(st.integers(5, 7), min_size=1, max_size=5), min_size=1, max_size=4))
     texts = data.draw(st.lists(st.sampled_from(distinct), min_size=1, max_size=12))
-    with decoding(policy, len(texts)) as start:
+    with decoding(policy, len(texts), 3) as start:
         decoder = start(texts)
         for _ in range(3):
             kept = sorted(data.draw(st.sets(st.integers(0, len(texts) - 1), min_size=(len(texts) + 1) // 2)))

@@ -39,7 +39,9 @@ class FlatCache:
 
     def _store(self, states: Sequence[Tensor]) -> list[Tensor]:
         layer, self.layer = self.layers[self.layer], self.layer + 1
-        return [held.index_copy_(0, self.slots, one[0].transpose(0, 1)) for held, one in zip(layer, states, strict=True)]
+        return [
+            held.index_copy_(0, self.slots, one[0].transpose(0, 1)) for held, one in zip(layer, states, strict=True)
+        ]
 
     def keep(self, rows: Tensor) -> None:
         spans, self.counts = self.spans, self.counts[rows]
