@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from alignrl.run.run import Run
 
 hookspec = pluggy.HookspecMarker("alignrl")
+"""Marks a function that declares a hook."""
 hookimpl = pluggy.HookimplMarker("alignrl")
+"""Marks a function that implements the hook of its name."""
 
 
 @hookspec

@@ -45,6 +45,7 @@ def loss_weights(mask: Tensor, aggregation: Aggregation, horizon: int) -> tuple[
 
 
 def with_diagnostics(result: Tensor | tuple[Tensor, Diagnostics]) -> tuple[Tensor, Diagnostics]:
+    """The result of a `loss` or an `estimate` as a pair, whether or not it came with diagnostics."""
     return result if isinstance(result, tuple) else (result, {})
 
 
