@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Set
+from typing import Any, ClassVar
 
 from alignrl.interfaces.component import Component
 from alignrl.interfaces.needs import Need
@@ -14,7 +14,8 @@ class Reward(Component):
     """How good is this text? A run's rewards are summed by weight."""
 
     kind = "reward"
-    needs = {Need.TEXT}
+    standalone = True
+    needs: ClassVar[Set[str]] = {Need.TEXT}
 
     weight: float = 1.0
     """This reward's factor in the sum."""

@@ -9,7 +9,8 @@ from typing import Any
 
 from alignrl import UserError
 from alignrl_text.chat.text import Message, reasoning_of
-from alignrl_text.data.conversations import REASONING_FIELDS, common_prefix
+from alignrl_text.data.conversations import REASONING_FIELDS
+from alignrl_text.prefixes import common_prefix
 
 MARK = "ALIGNRLPROBE"
 """A word to look for in what the template writes."""
