@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from alignrl import UserError
-from alignrl_text.model.decoders import decoding
+from alignrl_text.model.decoders import decoding, is_flat
 from alignrl_text.model.fast import attention
 from alignrl_text.model.fast.fused import fused_forwards
 from alignrl_text.model.language_model import LanguageModel
@@ -254,7 +254,7 @@ class _Probe:
         if not shared and attempt("cache", lambda: decodes(ALIKE)):
             attempt("left_padding", lambda: decodes(UNEVEN))
         attempt("fixed_weights", lambda: True)  # it casts the weights, so only `holds_as_run` can judge it
-        if shared and network.device.type == "cuda":
+        if is_flat(network) and network.device.type == "cuda":
             attempt("graphs", self.holds_as_run)
         return off
 

@@ -33,6 +33,22 @@ def plain_kernel(query, key, value, spans, scale, mask):
     return torch.cat(results)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "is_right"),
+    [
+        (plain_kernel, True),
+        (lambda query, key, value, spans, scale, mask: plain_kernel(query, key, value, spans, scale, 0), False),
+        (lambda query, key, *rest: plain_kernel(query, key.detach() + 0 * key, *rest), False),
+        (ragged._efficient, False),  # a CPU has none
+    ],
+    ids=["right", "unmasked", "wrong gradient", "missing"],
+)
+def test_a_kernel_is_used_only_if_its_results_and_gradients_are_right(kernel, is_right, monkeypatch):
+    monkeypatch.setattr(ragged, "_efficient", kernel)
+    with torch.no_grad():
+        assert ragged.kernels_are_right.__wrapped__(torch.device("cpu")) == is_right
+
+
 @pytest.fixture(scope="module")
 def ragged_run():
     network = tiny.model("llama", num_attention_heads=6, num_key_value_heads=2, hidden_size=24)
