@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -33,6 +34,8 @@ class Task(Component):
     """True if it shares its work among several processes."""
     threads: ClassVar[int | None] = None
     """How many threads torch should use. Small networks are fastest on one, and `device=auto` then takes the CPU."""
+    problem_options: ClassVar[Set[str]] = frozenset()
+    """The options that say what the problem is and how it is measured. Two runs are compared on the same values."""
 
     @abstractmethod
     def parameters(self) -> list[nn.Parameter]:
@@ -66,11 +69,27 @@ class Task(Component):
 
     @abstractmethod
     def evaluate(self) -> Metrics:
-        """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call."""
+        """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call.
+
+        `cases`, if present, gives for a metric a dict from each independent case, such as an episode, to its value.
+        The metric is their mean. Two policies are compared on the cases that have the same key.
+        """
+
+    @contextmanager
+    def validating(self) -> Iterator[str]:
+        """Surrounds each validation. Yields `"held-out"`, or `"training"` if it has only training data to use."""
+        yield "held-out"
+
+    def evaluation_size(self) -> int | None:
+        """The most work in `evaluate`, in the units of `collect`'s `batch_size`. None if that is unknown."""
+        return None
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes."""
+        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes.
+
+        A subfolder named `adapter` is then moved beside `model/`.
+        """
 
     @classmethod
     @abstractmethod

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from alignrl.system.errors import UserError
 from alignrl.system.files import flush_to_disk
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
-RUN_FILES = ("config.toml", *LOGS, "summary.json", "model", "report.html")
+LOGS = ("metrics.jsonl", "samples.jsonl", "validation.jsonl")
+RUN_FILES = ("config.toml", *LOGS, "changes.jsonl", "summary.json", "model", "best", "adapter", "report.html")
 LOCK = ".lock"
 
 
@@ -34,9 +34,8 @@ def fresh_path(stem: Path) -> Path:
     return path
 
 
-@contextmanager
-def claimed(path: Path, *, new: bool) -> Iterator[None]:
-    """Hold the folder against other processes. A new run that fails before it starts leaves nothing behind."""
+def locked(path: Path) -> FileLock:
+    """Make the folder, and hold it against other processes until the lock is released."""
     lock = FileLock(path / LOCK, timeout=0)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -45,6 +44,13 @@ def claimed(path: Path, *, new: bool) -> Iterator[None]:
         raise UserError(f"Another process is training in {path}.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another folder.") from None
+    return lock
+
+
+@contextmanager
+def claimed(path: Path, *, new: bool) -> Iterator[None]:
+    """Hold the folder for one run. A new run that fails before it starts leaves nothing behind."""
+    lock = locked(path)
     try:
         taken = [name for name in RUN_FILES if (path / name).exists()]
         taken += [f"checkpoints/{found.name}" for found in path.glob("checkpoints/[0-9]*")]
@@ -64,12 +70,14 @@ def claimed(path: Path, *, new: bool) -> Iterator[None]:
 
 
 class Logs:
-    """`metrics.jsonl` and `samples.jsonl`. A checkpoint records their sizes, and a resume cuts them back to those."""
+    """The JSON Lines files. A checkpoint records the sizes of `LOGS`, and a resume cuts them back to those."""
 
     def __init__(self, folder: Path, sizes: dict[str, int]) -> None:
         self.folder = folder
         for name in LOGS:
             path = folder / name
+            if name == "validation.jsonl" and not sizes.get(name) and not path.exists():
+                continue  # only a run that validates has one
             path.touch()
             if path.stat().st_size < sizes.get(name, 0):
                 raise UserError(f"{path} is shorter than when the checkpoint was written. Restore it to resume.")
@@ -80,6 +88,7 @@ class Logs:
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def sizes(self) -> dict[str, int]:
-        for name in LOGS:
-            flush_to_disk(self.folder / name)
-        return {name: (self.folder / name).stat().st_size for name in LOGS}
+        paths = [self.folder / name for name in LOGS if (self.folder / name).exists()]
+        for path in paths:
+            flush_to_disk(path)
+        return {path.name: path.stat().st_size for path in paths}

@@ -1,10 +1,27 @@
 """Choosing the device and the precision."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 from alignrl.system.errors import UserError
+
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still take on a device, within its container's limit."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    free = int(psutil.virtual_memory().available)
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or no limit
+            free = min(free, int(path.read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def pick_device(name: str, *, is_small: bool = False) -> torch.device:

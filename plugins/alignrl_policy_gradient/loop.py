@@ -24,7 +24,9 @@ class PolicyGradient(LoopOptions, Algorithm):
     needs = {Need.ROLLOUTS}
     parallel = True
     evaluates_start = True
+    exports_task_policy = True
     metric_labels = {"entropy": "nats a step", "explained_variance": "of the value's targets"}
+    headline_options = {"learning_rate", "batch_size", "group_size", "kl_coef"}
     adjustable = {
         *("learning_rate", "schedule", "decay_iterations", "warmup"),
         *("kl_coef", "kl_relative", "kl_target", "kl_adapt_rate", "stop_kl"),
@@ -135,6 +137,10 @@ class PolicyGradient(LoopOptions, Algorithm):
         if "logprobs" not in batch:
             copy_logprobs(batch, parts, self.run)
         return updates
+
+    def validation_cost(self) -> float | None:
+        size = self.run.task.evaluation_size()
+        return None if size is None else size / self.batch_size
 
     def state(self) -> State:
         critic = {} if self.critic is None else {"critic": self.critic.state()}

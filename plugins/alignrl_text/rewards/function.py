@@ -3,16 +3,17 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from alignrl import Component, Location, Reward, Shorthand, UserError, load_object
 
 
 class PythonReward(Reward):
-    """Any Python function of `(prompts, completions, **columns)`. It need not be differentiable."""
+    """Any Python function of `(prompts, completions, **columns)`. It may be `async def`."""
 
     name = "python"
+    extra_arguments = {"trainer_state", "log_metric", "log_extra"}
 
     function: Annotated[Location, Shorthand()]
     """The function, as `file.py:name` or `package.module:name`."""
@@ -21,6 +22,12 @@ class PythonReward(Reward):
         self.call = load_object(self.function) if isinstance(self.function, str) else self.function
         if not callable(self.call):
             raise UserError(f"reward.function must be a function, not {self.call!r:.80}.")
+        try:
+            parameters = _parameters_of(self.call)
+        except ValueError:
+            raise UserError(f"reward.function must name its arguments, and {self.call!r:.80} does not.") from None
+        if not _takes_any_keyword(parameters):
+            vars(self)["extra_arguments"] = parameters.keys() & self.extra_arguments
 
     @property
     def title(self) -> str:
@@ -31,7 +38,7 @@ class PythonReward(Reward):
             else getattr(function, "__name__", type(function).__name__)
         )
 
-    def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Sequence[float | None]:
+    def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Any:
         """Arguments go by name, and a function gets only those it takes."""
         offered = {**columns, "prompts": prompts, "completions": completions}
         parameters = _parameters_of(self.call)
@@ -47,10 +54,9 @@ class PythonReward(Reward):
                     f"The reward '{self.title}' takes '{name}', which is not one of: {', '.join(spellings)}."
                 )
         leading += [offered.pop(n) for n in named if n in offered and parameters[n].kind.name == "POSITIONAL_ONLY"]
-        if all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
+        if not _takes_any_keyword(parameters):
             offered = {name: column for name, column in offered.items() if name in named}
-        scores: Sequence[float | None] = self.call(*leading, **offered)
-        return scores
+        return self.call(*leading, **offered)
 
 
 def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -60,6 +66,10 @@ def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramet
         # An annotation may name what is imported only for a type checker.
         return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
     return inspect.signature(function).parameters
+
+
+def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(one.kind == one.VAR_KEYWORD for one in parameters.values())
 
 
 def _order_is_clear(parameters: list[inspect.Parameter]) -> bool:
