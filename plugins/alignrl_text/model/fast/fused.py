@@ -54,7 +54,7 @@ def _lora_product(layer: Any, name: str, inputs: Tensor) -> Tensor:
     rows = _as_autocast(inputs).flatten(0, -2)
     result: Tensor = layer.base_layer(rows)
     result.addmm_(layer.lora_A[name](rows), layer.lora_B[name].weight.T.to(result.dtype), alpha=layer.scaling[name])
-    return result.unflatten(0, inputs.shape[:-1])
+    return result.view(*inputs.shape[:-1], -1)
 
 
 def fuse_lora(model: nn.Module) -> None:

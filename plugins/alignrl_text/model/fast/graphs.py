@@ -72,7 +72,7 @@ class Replayed:
         """Not by `torch.cuda.graph`, which would give back all cached memory in every iteration."""
         graph, last = torch.cuda.CUDAGraph(), self.recorder.last
         with _beside(self.recorder.stream):
-            graph.capture_begin(pool=last and last.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool=last.pool() if last else None, capture_error_mode="thread_local")
             try:
                 self.result = self.step()
             finally:

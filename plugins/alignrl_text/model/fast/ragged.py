@@ -79,7 +79,7 @@ def ragged_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sc
     stacked = query.unflatten(1, (-1, sharing)).transpose(1, 2).flatten(0, 1)
     spans = Spans(spans.query_starts * sharing, spans.key_starts, sharing, spans.most_keys, spans.key_counts)
     result = _efficient(stacked, key, value, spans, scale, UNMASKED)
-    return result.unflatten(0, (-1, sharing)).transpose(1, 2).flatten(1, 2)
+    return result.view(len(query), sharing, *result.shape[1:]).transpose(1, 2).flatten(1, 2)
 
 
 def _efficient(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, mask: int) -> Tensor:
