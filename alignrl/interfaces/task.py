@@ -33,7 +33,7 @@ class Task(Component):
     parallel: ClassVar[bool] = False
     """True if it shares its work among several processes."""
     threads: ClassVar[int | None] = None
-    """How many threads torch should use. Small networks are fastest on one."""
+    """How many threads torch should use. Small networks are fastest on one, and `device=auto` then takes the CPU."""
     problem_options: ClassVar[Set[str]] = frozenset()
     """The options that say what the problem is and how it is measured. Two runs are compared on the same values."""
 
