@@ -36,6 +36,8 @@ from .interfaces.options import Options as Options
 from .interfaces.options import Probability as Probability
 from .interfaces.options import Rows as Rows
 from .interfaces.options import Shorthand as Shorthand
+from .interfaces.preview import Preview as Preview
+from .interfaces.preview import Problem as Problem
 from .interfaces.reward import Reward as Reward
 from .interfaces.rollout import Rollout as Rollout
 from .interfaces.rollout import Totals as Totals
@@ -53,11 +55,13 @@ from .run.run import Run as Run
 from .run.setup import Setup as Setup
 from .system.allocator import tune_process as tune_process
 from .system.allocator import use_huge_pages as use_huge_pages
+from .system.errors import DoesNotFit as DoesNotFit
 from .system.errors import RewardError as RewardError
 from .system.errors import RunError as RunError
 from .system.errors import UserError as UserError
 from .system.errors import describe as describe
 from .system.errors import suggest as suggest
+from .system.hardware import pick_device as pick_device
 from .system.importing import load_object as load_object
 from .system.kernels import has_onednn as has_onednn
 from .system.kernels import linear as linear
@@ -68,3 +72,4 @@ from .training.api import load as load
 from .training.api import resume as resume
 from .training.api import train as train
 from .training.optimizer import Optimizer as Optimizer
+from .training.preview import preview as preview

@@ -42,6 +42,19 @@ def train(
     api.train(source, out=str(options.pop("out")) if "out" in options else out, **options)
 
 
+def preview(
+    source: Annotated[str, typer.Argument(metavar="RECIPE|FILE.toml", help="See `alignrl list recipes`.")],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder whose disk the run would use.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Sample one batch, and say whether the run can learn and what it will cost. Nothing is written."""
+    from alignrl.training.preview import preview
+
+    options = keywords(overrides, plugin)
+    preview(source, out=str(options.pop("out")) if "out" in options else out, **options)
+
+
 def resume(folder: RunFolder, overrides: Overrides = None, plugin: Plugins = None) -> None:
     """Continue a run from its newest checkpoint. iterations=N is the new total."""
     from alignrl.training import api
@@ -139,6 +152,7 @@ def sanity(
 
 
 COMMANDS: dict[str, Any] = {
+    "preview": preview,
     "train": train,
     "resume": resume,
     "eval": eval_,

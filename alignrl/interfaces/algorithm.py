@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from alignrl.interfaces.component import Component, Metrics
+from alignrl.interfaces.preview import Preview
+from alignrl.interfaces.rollout import Rollout
 from alignrl.interfaces.task import Task
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ class Iteration:
     samples: list[dict[str, Any]] = field(default_factory=list)
     done: bool = False
     """Converged: the run ends here."""
+    rollout: Rollout | None = None
+    """What it collected, for a preview to look at."""
 
 
 class Algorithm(Component):
@@ -55,6 +59,9 @@ class Algorithm(Component):
     def evaluate(self) -> Metrics:
         """The metrics for `summary.json`. `samples`, if present, is a list of `prompt`, `completion`, `reward`."""
         return self.run.task.evaluate()
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        """Add to `alignrl preview` what the first iteration says of the run. Every process calls this."""
 
     def export(self, folder: Path) -> None:
         """Write the result into the run's `model/`."""

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from alignrl.interfaces.batch import Batch, Scores
 from alignrl.interfaces.component import Component, Metrics
+from alignrl.interfaces.preview import Preview
 from alignrl.interfaces.rollout import Rollout
 from alignrl.interfaces.state import size_in_bytes
 
 if TYPE_CHECKING:
+    from alignrl.interfaces.algorithm import Iteration
     from alignrl.run.run import Run
 
 
@@ -87,6 +89,9 @@ class Task(Component):
 
     def evaluating(self, run: Run) -> None:
         """Called before `setup` when a stored run is evaluated, so that the task can learn what it was trained on."""
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        """Add to `alignrl preview`, after the first iteration and before the algorithm. Every process calls this."""
 
     def micro_batches(self, batch: Batch) -> list[Tensor] | None:
         """Row indices of micro-batches that each fit in memory, or None to score the batch at once."""

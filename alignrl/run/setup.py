@@ -16,6 +16,7 @@ from alignrl.interfaces.advantage import Advantage
 from alignrl.interfaces.algorithm import Algorithm
 from alignrl.interfaces.component import Component
 from alignrl.interfaces.objective import Objective
+from alignrl.interfaces.preview import Problem
 from alignrl.interfaces.reward import Reward
 from alignrl.interfaces.task import Task
 from alignrl.interfaces.value import Value
@@ -50,6 +51,8 @@ class Setup:
         self.processes = Processes.join(self.device)
         self.sharded = self.settings.shard and self.processes.count > 1
         self._say, self._said = say, set[str]()
+        self.problems: list[Problem] = []
+        """What `warn` has said."""
         for component in (self.task, self.algorithm):
             if self.processes.count > 1 and not component.parallel:
                 raise UserError(
@@ -75,6 +78,12 @@ class Setup:
             self._say(text)
         if once is not None:
             self._said.add(once)
+
+    def warn(self, problem: Problem) -> None:
+        """Tell the user of a problem, once. A preview also counts it in its verdict."""
+        if problem.name not in self._said:
+            self.problems.append(problem)
+        self.say(problem.text, once=problem.name)
 
     def rng(self, *purpose: str | int) -> np.random.Generator:
         """A generator fixed by the seed and the purpose, such as `("shuffle", epoch)`, and equal on all processes."""

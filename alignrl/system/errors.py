@@ -15,6 +15,14 @@ class RewardError(UserError):
     """A reward failed before the iteration changed anything, so the run can be saved where it stands."""
 
 
+class DoesNotFit(UserError):
+    """A run needs more memory than there is. A preview gives this as its verdict."""
+
+    def __init__(self, message: str, options: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.options = list(options)
+
+
 class RunError(Exception):
     """A run cannot go on, through no fault in its input. The command line exits with status 1."""
 

@@ -1,13 +1,16 @@
 """Choosing the device and the precision."""
 
 import os
+import sys
 
+import psutil
 import torch
 
 from alignrl.system.errors import UserError
 
 
 def pick_device(name: str) -> torch.device:
+    """The device that a name such as `auto` or `cuda:1` stands for, after checking that it works."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
@@ -19,6 +22,17 @@ def pick_device(name: str) -> torch.device:
         reason = str(error).splitlines()[0]
         raise UserError(f"device '{name}' cannot be used here: {reason}. Try device=auto.") from None
     return device
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _has_bf16(device: torch.device) -> bool:

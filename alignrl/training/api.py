@@ -76,11 +76,7 @@ def _train(config: Config, stem: Path, folder: Path | None, *, quiet: bool, resu
                 stack.enter_context(claimed(folder, new=not resume))
         folder = processes.gather(folder)[0]
         assert folder is not None
-        display.show_config(config.shown_tables())
-        for kind in config.unused:
-            display.say(f"The {kind} table is left out: nothing in this run uses it.")
-        for problem in config.registry.problems:
-            display.say(problem)
+        display.show_opening(config)
         stop = stack.enter_context(StopRequests(display.say))
         stack.enter_context(setup.started())
         Trainer(setup, folder, display, stop).train(resume=resume)

@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from alignrl.config.resolve import Config
 from alignrl.config.settings import Settings
 from alignrl.report.vocabulary import Vocabulary
 from alignrl.system.terminal import console, one_line, printable
@@ -18,7 +19,7 @@ MAX_PLAIN_LINES = 100
 SHOWN_SAMPLES = 4
 
 
-def _headline(metrics: Mapping[str, Any], vocabulary: Vocabulary) -> str:
+def headline(metrics: Mapping[str, Any], vocabulary: Vocabulary) -> str:
     """The headline metrics as text; failing those, the first few numbers."""
     numbers = [key for key, value in metrics.items() if isinstance(value, float) and key != "seconds"]
     keys = [key for key in vocabulary.headline if metrics.get(key) is not None] or numbers[:3]
@@ -32,6 +33,13 @@ class Display:
 
     def say(self, text: str) -> None:
         self.console.print(printable(text))
+
+    def show_opening(self, config: Config) -> None:
+        self.show_config(config.shown_tables())
+        for kind in config.unused:
+            self.say(f"The {kind} table is left out: nothing in this run uses it.")
+        for problem in config.registry.problems:
+            self.say(problem)
 
     def show_config(self, tables: Mapping[str, Any]) -> None:
         def options(table: Mapping[str, Any]) -> str:
@@ -62,7 +70,7 @@ class Display:
         iteration = metrics["iteration"]
         pace = (time.monotonic() - self._began) / (iteration - self._first)
         left = timedelta(seconds=round(pace * (self._total - iteration)))
-        status = f"{_headline(metrics, self.vocabulary)}  {left} left"
+        status = f"{headline(metrics, self.vocabulary)}  {left} left"
         if self._live:
             self._bar.update(self._task, completed=iteration, description=status)
         elif pace > 1 or iteration % math.ceil(self._total / MAX_PLAIN_LINES) == 0 or iteration == self._total:
@@ -71,7 +79,7 @@ class Display:
     def show_summary(self, summary: Mapping[str, Any], folder: Path) -> None:
         stages = {"before": summary["before"], "after": summary} if "before" in summary else {"result": summary}
         for stage, result in stages.items():
-            self.say(f"\n{stage}: {_headline(result, self.vocabulary)}")
+            self.say(f"\n{stage}: {headline(result, self.vocabulary)}")
             for sample in result.get("samples", [])[:SHOWN_SAMPLES]:
                 self.say(f"  {one_line(sample['prompt'])[-100:]} ▸{one_line(sample['completion']):.300}")
         if "evaluated_on" in summary:

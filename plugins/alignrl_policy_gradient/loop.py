@@ -4,11 +4,25 @@ from collections.abc import Mapping, Set
 
 import torch
 
-from alignrl import Algorithm, Batch, Component, Iteration, Need, Optimizer, Rollout, Scores, Setup, State, UserError
+from alignrl import (
+    Algorithm,
+    Batch,
+    Component,
+    Iteration,
+    Need,
+    Optimizer,
+    Preview,
+    Rollout,
+    Scores,
+    Setup,
+    State,
+    UserError,
+)
 from alignrl_policy_gradient.averaging import Means, explained_variance, loss_weights, whiten, with_diagnostics
 from alignrl_policy_gradient.metrics import add_policy_metrics, sampling_metrics
 from alignrl_policy_gradient.minibatches import minibatches_of
 from alignrl_policy_gradient.options import LoopOptions
+from alignrl_policy_gradient.preview import preview_batch
 from alignrl_policy_gradient.reward_scale import RewardScale
 from alignrl_policy_gradient.scoring import copy_logprobs, score_batch
 from alignrl_policy_gradient.update import Update, check_shape
@@ -78,7 +92,11 @@ class PolicyGradient(LoopOptions, Algorithm):
         self.monitor.watch(iteration, batch, metrics, rollout.warnings)
         self.scale.steer(metrics["kl"])
         samples = [line | {"logprob": float(batch.logprobs[row].sum())} for row, line in rollout.samples.items()]
-        return Iteration(metrics, samples)
+        return Iteration(metrics, samples, rollout=rollout)
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        if first.rollout is not None:
+            preview_batch(first.rollout, self.run, self, preview)
 
     def collect(self, iteration: int) -> Rollout:
         """This process's share of what the iteration learns from. A subclass may draw, join and select."""

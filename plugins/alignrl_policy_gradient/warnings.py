@@ -1,14 +1,11 @@
 """Telling the user, once and in plain words, when a run is not doing what they meant."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-import torch
-
-from alignrl import Batch, Metrics, Objective, Setup
-from alignrl_policy_gradient.advantages.groups import group_centred, group_sums
+from alignrl import Batch, Metrics, Objective, Problem, Processes, Setup
 from alignrl_policy_gradient.options import LoopOptions
 from alignrl_policy_gradient.values.linear import LinearValue
 
@@ -22,6 +19,17 @@ FALL_SHARE = 0.2
 """A fall matters at this share of the way from the start to the peak."""
 COLLAPSED_SHARE = 0.05
 USELESS_BELOW, VALUE_PATIENCE = 0.02, 20
+EQUAL_REWARDS, NOTHING_KEPT, UNFINISHED = "equal rewards", "nothing kept", "unfinished"
+"""The names of the problems that a preview says more about."""
+
+
+def scores_by_group(batch: Batch, processes: Processes) -> dict[int, list[float]]:
+    """The summed score of each row on all processes, by the id of its group."""
+    groups = defaultdict(list)
+    for ids, scores in processes.gather((batch.group.tolist(), batch.masked(batch.scores).sum(1).tolist())):
+        for group, score in zip(ids, scores, strict=True):
+            groups[group].append(score)
+    return groups
 
 
 def _solves(run: Setup) -> bool:
@@ -58,13 +66,14 @@ class Monitor:
         self.bends, self.squared_bends = 0, 0.0
         self.explained: list[float] = []
         if idle := list(idle_options(run, options)):
-            run.say(
+            text = (
                 f"{' and '.join(idle)} cannot act: with one update per batch, nothing has moved yet when the loss is "
-                "computed. Raise algorithm.epochs or algorithm.minibatches.",
-                once="idle clip",
+                "computed. Raise algorithm.epochs or algorithm.minibatches."
             )
+            run.warn(Problem("idle clip", text, ("algorithm.epochs", "algorithm.minibatches")))
         if run.value is not None and run.value.learning_rate and not list(run.value.module.parameters()):
-            run.say("value.learning_rate cannot act: this value is fitted by least squares, which needs none.")
+            text = "value.learning_rate cannot act: this value is fitted by least squares, which needs none."
+            run.warn(Problem("idle learning rate", text, ("value.learning_rate",)))
 
     def watch(self, iteration: int, batch: Batch, metrics: Metrics, task_warnings: Sequence[str]) -> None:
         """Every process calls this."""
@@ -78,10 +87,8 @@ class Monitor:
         for warning in task_warnings:
             self.run.say(warning, once=warning)
         if metrics.get("kept") == 0:
-            self.run.say(
-                f"The algorithm dropped every sample of iteration {iteration}, so that iteration made no update.",
-                once="nothing kept",
-            )
+            text = f"The algorithm dropped every sample of iteration {iteration}, so that iteration made no update."
+            self.run.warn(Problem(NOTHING_KEPT, text, ("reward", "algorithm.group_size")))
         if stuck:
             self._say_no_signal()
         if metrics["kl"] is not None:
@@ -96,27 +103,22 @@ class Monitor:
 
     def _scores(self, batch: Batch) -> tuple[float, float, bool]:
         """The lowest and highest score of a row, and whether the rows that are compared all scored the same."""
-        scores = batch.masked(batch.scores).sum(1)
-        compared = differ = False
-        if self.options.group_size > 1:
-            compared = bool((group_sums(torch.ones_like(batch.group), batch.group) > 1).any())
-            differ = bool(group_centred(scores, batch.group).any())
-        shares = self.run.processes.gather((scores.tolist(), compared, differ))
-        everyone = [score for share in shares for score in share[0]]
+        groups = scores_by_group(batch, self.run.processes).values()
+        everyone = [score for group in groups for score in group]
         low, high = min(everyone, default=math.inf), max(everyone, default=-math.inf)
         if self.options.group_size > 1:
-            return low, high, any(share[1] for share in shares) and not any(share[2] for share in shares)
+            return low, high, len(everyone) > len(groups) and all(min(group) == max(group) for group in groups)
         # Fragments of episodes may well sum to the same and still teach something.
         return low, high, low == high and len(everyone) > 1 and not self.run.task.independent_steps
 
     def _say_no_signal(self) -> None:
         where, more = ("every group", "group_size") if self.options.group_size > 1 else ("the batch", "batch_size")
-        self.run.say(
+        text = (
             f"Within {where} the rewards are equal, so comparing its samples teaches nothing. The task is "
             "solved, or too hard, or the reward is constant. Try a reward with partial credit, a larger "
-            f"algorithm.{more} or a higher temperature.",
-            once="equal rewards",
+            f"algorithm.{more} or a higher temperature."
         )
+        self.run.warn(Problem(EQUAL_REWARDS, text, ("reward", f"algorithm.{more}")))
 
     def _watch_reward(self, iteration: int, reward: float) -> None:
         """Compare the mean of the last iterations with the best such mean."""
@@ -190,8 +192,8 @@ class Monitor:
             or self.most_finished >= MANY_FINISH
         )
         if (should_end or explains) and self.unfinished_streak >= (1 if iteration == 1 else PATIENCE):
-            self.run.say(
+            text = (
                 f"Most completions do not finish: {1 - finished:.0%} hit the length cap, so the reward judges text "
-                "that was cut off. Raise task.max_new_tokens, or algorithm.unfinished_penalty to teach it to stop.",
-                once="unfinished",
+                "that was cut off. Raise task.max_new_tokens, or algorithm.unfinished_penalty to teach it to stop."
             )
+            self.run.warn(Problem(UNFINISHED, text, ("task.max_new_tokens", "algorithm.unfinished_penalty")))

@@ -9,7 +9,7 @@ import psutil
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
-from alignrl import Need, Setup, UserError
+from alignrl import DoesNotFit, Need, Setup
 from alignrl_text.model.budget import (
     activation_bytes_per_token,
     default_token_budget,
@@ -86,15 +86,16 @@ def check_memory(options: ModelOptions, run: Setup) -> None:
     if needed <= free:
         return
     remedies = {
-        "task.lora=16": not options.lora,
-        "value.name=head": "the critic" in parts,
-        "a smaller task.micro_batch_tokens": parts["activations"] > needed - free,
-        "shard=true": run.processes.count > 1 and not run.sharded,
-        "a smaller model": True,
+        ("task.lora", "task.lora=16"): not options.lora,
+        ("value.name", "value.name=head"): "the critic" in parts,
+        ("task.micro_batch_tokens", "a smaller task.micro_batch_tokens"): parts["activations"] > needed - free,
+        ("shard", "shard=true"): run.processes.count > 1 and not run.sharded,
+        ("task.model", "a smaller model"): True,
     }
+    helpful = dict(remedy for remedy, helps in remedies.items() if helps)
     shares = ", ".join(f"{size / 1e9:.1f} for {name}" for name, size in parts.items())
-    raise UserError(
+    raise DoesNotFit(
         f"This run needs about {needed / 1e9:.1f} GB ({shares}), and {free / 1e9:.1f} GB is free on {run.device}. "
-        f"Try {' or '.join(remedy for remedy, helps in remedies.items() if helps)}. "
-        "To go ahead anyway, set task.check_memory=false."
+        f"Try {' or '.join(helpful.values())}. To go ahead anyway, set task.check_memory=false.",
+        helpful,
     )

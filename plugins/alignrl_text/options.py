@@ -61,6 +61,8 @@ class TextOptions(ModelOptions):
     """Completions in an evaluation."""
     eval_group_size: PositiveInt = 1
     """How many of an evaluation's completions share each prompt. With more than one, a 0/1 reward also gives pass@k."""
+    eval_pass_reward: float | None = None
+    """The least reward that counts as right in pass@k. When unset, pass@k is given for each reward that is 0 or 1."""
     eval_greedy: bool = False
     """Evaluate with the likeliest token at each step. When false, tokens are sampled as in training."""
 

@@ -62,6 +62,7 @@ def alignrl_recipes() -> Iterable[Path]:
 
 @alignrl.hookimpl
 def alignrl_commands() -> list[Callable[..., None]]:
+    from alignrl_text.chat_command import chat
     from alignrl_text.data.command import data
 
-    return [data]
+    return [chat, data]

@@ -1,5 +1,6 @@
 """Writing text as an MDP: the state is the text so far, and the action is the next token. This file only wires."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from types import NoneType
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import alignrl
-from alignrl import Batch, Component, Metrics, Need, Rollout, Scores, Setup, State, Task, UserError
+from alignrl import Batch, Component, Iteration, Metrics, Need, Preview, Rollout, Scores, Setup, State, Task, UserError
 from alignrl_text.corpus import CORPUS, Corpus
 from alignrl_text.data.splits import NO_HASHES, load_trained
+from alignrl_text.episode import Episode
 from alignrl_text.model.sequences import Sequences
 from alignrl_text.options import TextOptions
 from alignrl_text.sampling.batching import as_rollout
@@ -57,6 +59,8 @@ class TextTask(TextOptions, Task):
     def model_post_init(self, context: Any) -> None:
         self.trained = NO_HASHES
         """What the model under evaluation was trained on."""
+        self._first_draws: list[tuple[list[Episode], float]] = []
+        """The first iteration's episodes and the seconds that they took, for a preview."""
 
     def defaults(self, chosen: Mapping[str, Component]) -> dict[str, Any]:
         if Need.ROLLOUTS not in chosen["algorithm"].needs:
@@ -118,7 +122,10 @@ class TextTask(TextOptions, Task):
     def collect_from(
         self, iteration: int, starts: Sequence[int], group_size: int = 1, *, greedy: bool = False
     ) -> Rollout:
+        began = time.perf_counter()
         episodes = self.rollouts.draw(iteration, starts, group_size, greedy=greedy)
+        if iteration == 1 and not greedy:
+            self._first_draws.append((episodes, time.perf_counter() - began))
         return as_rollout(episodes, starts, self.gamma, self.run, is_first=iteration == 1)
 
     @property
@@ -138,6 +145,16 @@ class TextTask(TextOptions, Task):
         from alignrl_text.sampling.evaluation import evaluate_on
 
         return evaluate_on(self.rollouts, self.corpus.split.held_out, self.eval_samples)
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        from alignrl_text.memory import estimate
+        from alignrl_text.sampling.preview import preview_episodes, seconds_to_evaluate
+
+        preview.memory_parts = estimate(self, self.run)
+        if self._first_draws:
+            draws, seconds = zip(*self._first_draws, strict=True)
+            preview_episodes(draws, self.corpus.renderer.tokenizer, self.run, preview)
+            preview.evaluation_seconds = seconds_to_evaluate(self.eval_samples, draws, sum(seconds), self.run)
 
     def parameters(self) -> list[nn.Parameter]:
         return self.policy.parameters()

@@ -13,6 +13,7 @@ from alignrl_text.sampling.metrics import gathered, mean_counts, sample_metrics,
 
 OBSERVATIONS = BatchField("observations", per="row", dtype=int, shape=(None,), padding=PADDING)
 LOGGED_SAMPLES = 4
+NOTHING_SCORED = "No completion in this batch got a score, so there is nothing to learn from."
 WRITTEN_FOR_STRINGS = (
     "The completions differ, and all got the same reward. If the reward function was written for strings: "
     'these rows are conversations, so it gets a list of messages, whose text is completion[0]["content"].'
@@ -54,7 +55,7 @@ def as_rollout(
     samples = gathered([summary_of(episode) for episode in episodes], run.processes)
     metrics, warnings = sample_metrics(samples), []
     if samples and metrics["unscored"] == len(samples):
-        warnings.append("No completion in this batch got a score, so there is nothing to learn from.")
+        warnings.append(NOTHING_SCORED)
     if is_first and any(isinstance(reward, PythonReward) for reward in run.rewards) and _ignores_messages(scored):
         warnings.append(WRITTEN_FOR_STRINGS)
     batch = as_batch(scored, gamma, run.device)

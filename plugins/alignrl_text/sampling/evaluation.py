@@ -6,7 +6,8 @@ from alignrl import Metrics
 from alignrl_text.data import Row
 from alignrl_text.model.network import replaced
 from alignrl_text.model.sequences import Sequences
-from alignrl_text.sampling.metrics import gathered, mean, sample_metrics, summary_of
+from alignrl_text.sampling.metrics import columns_of, gathered, mean, sample_metrics, summary_of
+from alignrl_text.sampling.pass_at_k import pass_metrics
 from alignrl_text.sampling.rollouts import Rollouts
 
 
@@ -22,9 +23,16 @@ def evaluate_on(rollouts: Rollouts, rows: Sequence[Row], count: int) -> Metrics:
         kl = policy.kl_to_start(Sequences.of_turns(episode.turns for episode in episodes))
     mine = [summary_of(episode) | {"kl": nats} for episode, nats in zip(episodes, kl, strict=True)]
     samples = gathered(mine, rollouts.run.processes)
-    return sample_metrics(samples) | {
+    metrics = sample_metrics(samples)
+    if (size := options.eval_group_size) > 1:
+        prompts = [at // size % len(rows) for at in range(len(samples))]
+        for name, scores in columns_of(samples).items():
+            if name.startswith("reward"):
+                threshold = options.eval_pass_reward if name == "reward" else None
+                metrics |= pass_metrics(scores, prompts, size, threshold, name.removeprefix("reward"))
+    return metrics | {
         "kl": mean([sample["kl"] for sample in samples]),
-        "evaluated_on": rollouts.corpus.split.description,
+        "evaluated_on": rollouts.corpus.split.description + ", with the likeliest tokens" * options.eval_greedy,
         "samples": samples,
         "shortcuts_off": policy.shortcuts_off,
     }

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from alignrl import UserError
 from alignrl_text.chat import ChatTemplate, Renderer
 from alignrl_text.data import Prompt
+from alignrl_text.episode import Episode
 from alignrl_text.model.language_model import LanguageModel
 from alignrl_text.model.loading import context_length, load_model, load_tokenizer, stop_ids, vocabulary_size
 from alignrl_text.model.shortcuts import find_shortcuts
@@ -43,26 +44,32 @@ class TextPolicy:
         self.model = load_model(str(folder), AutoModelForCausalLM, "task.model", trust_remote_code=trust_remote_code)
         self.tokenizer = load_tokenizer(str(folder), "task.model", trust_remote_code=trust_remote_code)
         template = ChatTemplate(self.tokenizer, chat_template_kwargs, system=system)
-        self._completer = Completer(Renderer(template, chat=chat is not False and template.exists), stop, keep_markers)
+        self.renderer = Renderer(template, chat=chat is not False and template.exists)
+        self.completer = Completer(self.renderer, stop, keep_markers)
+        self.context = context_length(self.model.config)
         self._truncation = top_k, top_p
         vocabulary = vocabulary_size(self.tokenizer)
         self._network = LanguageModel(self.model, self.model.device, torch.float32, vocabulary, Softmax())
-        tokens = min(PROBE_TOKENS, context_length(self.model.config) // 2)
+        tokens = min(PROBE_TOKENS, self.context // 2)
         find_shortcuts(self._network, tokens, tokens, packing=False)
 
     def generate(self, prompts: Sequence[Prompt], max_new_tokens: int = 64, temperature: float = 1.0) -> list[str]:
         """A completion for each prompt. At temperature 0 each token is the likeliest."""
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts; for one prompt, use act")
-        network, renderer, greedy = self._network, self._completer.renderer, temperature <= 0
+        return [episode.text for episode in self.complete(prompts, max_new_tokens, temperature)]
+
+    def complete(self, prompts: Sequence[Prompt], max_new_tokens: int = 64, temperature: float = 1.0) -> list[Episode]:
+        """As `generate`, with each completion's ids and whether it finished."""
+        network, renderer, greedy = self._network, self.renderer, temperature <= 0
         network.device, network.softmax = self.model.device, Softmax(1.0 if greedy else temperature, *self._truncation)
         rows = [{"prompt": prompt} for prompt in prompts]
-        longest, context = max(map(len, renderer.encode(rows)), default=0), context_length(self.model.config)
+        longest, context = max(map(len, renderer.encode(rows)), default=0), self.context
         if longest >= context:
             raise UserError(f"A prompt has {longest} tokens, and the model reads {context}.")
         sampler = Sampler(network, stop_ids(self.model, self.tokenizer) | renderer.stop_ids(rows), CACHE_TOKENS, greedy)
         uniforms = torch.rand(len(prompts), min(max_new_tokens, context - longest))
-        return [episode.text for episode in self._completer.complete(sampler, rows, range(len(rows)), uniforms)]
+        return self.completer.complete(sampler, rows, range(len(rows)), uniforms)
 
     def act(self, prompt: Prompt, max_new_tokens: int = 64, temperature: float = 1.0) -> str:
         if not isinstance(prompt, str) and any(isinstance(turn, str | list) for turn in prompt):

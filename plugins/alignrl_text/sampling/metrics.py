@@ -29,7 +29,7 @@ def mean(values: Sequence[Any]) -> float | None:
     return fmean(known) if known else None
 
 
-def _columns(samples: Sequence[Metrics]) -> dict[str, list[Any]]:
+def columns_of(samples: Sequence[Metrics]) -> dict[str, list[Any]]:
     """The values that are averaged, with each reward's own if there are several."""
     columns = {name: [sample[name] for sample in samples] for name in ("reward", "length", "finished")}
     titles = dict.fromkeys(title for sample in samples for title in sample["rewards"])
@@ -40,10 +40,10 @@ def _columns(samples: Sequence[Metrics]) -> dict[str, list[Any]]:
 
 def sample_metrics(samples: Sequence[Metrics]) -> Metrics:
     """The means over some summaries, and how many of them have no reward."""
-    means = {name: mean(values) for name, values in _columns(samples).items()}
+    means = {name: mean(values) for name, values in columns_of(samples).items()}
     return {**means, "unscored": sum(sample["reward"] is None for sample in samples)}
 
 
 def mean_counts(samples: Sequence[Metrics]) -> dict[str, float]:
     """How many values are behind each mean of `sample_metrics`."""
-    return {name: len(values) - values.count(None) for name, values in _columns(samples).items()}
+    return {name: len(values) - values.count(None) for name, values in columns_of(samples).items()}

@@ -1,9 +1,10 @@
 """What SFT and DPO share: they tune a language model, and complete held-out prompts with it."""
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from alignrl import Metrics
+from alignrl import Iteration, Metrics, Preview
 from alignrl_text.data import Row
 from alignrl_text.model.sequences import Sequences
 from alignrl_text.model.softmax import Softmax
@@ -70,6 +71,18 @@ class LanguageStage(Supervised):
 
     def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         return self.policy.micro_batches(sequences_of(examples).paired(len(self.columns)))
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        """An evaluation also completes prompts, so a few are completed to time that and to try the rewards."""
+        from alignrl_text.sampling.preview import seconds_to_evaluate
+
+        super().preview(first, preview)
+        if some := self.prompts[:UNJUDGED_SAMPLES]:
+            began = time.perf_counter()
+            episodes = self.rollouts.play(some, 1, "evaluation")
+            count = self.corpus.options.eval_samples if self.run.rewards else len(some)
+            sampling = seconds_to_evaluate(count, [episodes], time.perf_counter() - began, self.run)
+            preview.evaluation_seconds = (preview.evaluation_seconds or 0) + sampling
 
     def evaluate(self) -> Metrics:
         """The held-out loss, and completions of held-out prompts, scored by the run's rewards if it has any."""

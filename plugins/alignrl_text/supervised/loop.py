@@ -1,6 +1,7 @@
 """The one supervised loop. An iteration is one optimizer step on a batch of rows."""
 
 import math
+import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,18 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from alignrl import Algorithm, Component, Iteration, Metrics, Optimizer, OptimizerOptions, Setup, State, UserError
+from alignrl import (
+    Algorithm,
+    Component,
+    Iteration,
+    Metrics,
+    Optimizer,
+    OptimizerOptions,
+    Preview,
+    Setup,
+    State,
+    UserError,
+)
 from alignrl_text.chat import plain_text
 from alignrl_text.chat.fitting import Limit
 from alignrl_text.corpus import CORPUS, corpus_of
@@ -183,6 +195,19 @@ class Supervised(OptimizerOptions, Algorithm):
         means |= self.derived(means, per_example)
         rows = {"trained": len(self.examples), "evaluated": len(self.held_out), **self.counts}
         return {**means, "evaluated_on": self.corpus.split.description.replace("prompts", "rows"), "rows": rows}
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        from alignrl_text.supervised.preview import judge_losses, show_rows
+
+        show_rows(self.examples, self.columns, self.corpus.renderer.tokenizer, preview)
+        kept = len(self.examples) + len(self.held_out) * self.corpus.split.holds_out
+        left_out = {why: self.counts[name] for name, why in LEFT_OUT.items() if name != "false_label"}
+        judge_losses(kept, self.counts["truncated"], left_out, preview)
+        some = self.held_out[: self.rows_per_step]
+        with self.model.in_fp32():
+            began = time.perf_counter()
+            self._measure(some, learn=False)
+            preview.evaluation_seconds = (time.perf_counter() - began) * len(self.held_out) / len(some)
 
     def export(self, folder: Path) -> None:
         self.model.export(folder)

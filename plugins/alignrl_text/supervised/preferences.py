@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from alignrl import Component, Metrics, UserError, mean_interval
+from alignrl import Component, Iteration, Metrics, Preview, UserError, mean_interval
 from alignrl_text.data.splits import row_hashes
 from alignrl_text.supervised.examples import Example
 from alignrl_text.supervised.loop import PerExample, Supervised
@@ -75,6 +75,12 @@ class Pairwise(Supervised):
         if not isinstance(losses, Tensor) or losses.shape != chosen.reward.shape:
             raise UserError(f"The preference loss '{component.name}' must return one number for each pair.")
         return losses
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        from alignrl_text.supervised.preview import judge_pairs
+
+        super().preview(first, preview)
+        judge_pairs(self.examples, preview)
 
     def derived(self, means: Metrics, per_example: PerExample) -> Metrics:
         prompts = row_hashes([example[0].row for example in self.held_out])[1].tolist()
