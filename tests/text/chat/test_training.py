@@ -94,7 +94,7 @@ def test_rl_prompts_have_the_tools_and_variables_and_the_policy_keeps_the_tasks(
     task = {"tokenizer": tiny.tokenizer(template=SHOWS_EVERYTHING), "chat_template_kwargs": {"tone": "w30"}}
     run = tiny.train(tmp_path, task=task | {"data": rows}, iterations=1)
     assert run.samples[0]["prompt_ids"] == [31, 20, USER, 5, EOS, ASSISTANT]
-    assert run.policy._completer.renderer.encode([{"prompt": "w5"}]) == [[30, USER, 5, EOS, ASSISTANT]]
+    assert run.policy.renderer.encode([{"prompt": "w5"}]) == [[30, USER, 5, EOS, ASSISTANT]]
     with pytest.raises(UserError, match="1 of the 1 prompts"):
         tiny.started(task=task | {"data": rows, "max_prompt_tokens": 5}).__enter__()
 
