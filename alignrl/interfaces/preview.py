@@ -31,7 +31,7 @@ class Preview:
     seconds: float | None = None
     """How long the whole run should take."""
     evaluation_seconds: float | None = None
-    """How long one evaluation should take. If no component sets this, the preview runs one to time it."""
+    """How long one evaluation should take. If unset, one is timed, provided that the run `evaluates_start`."""
     memory_parts: dict[str, float] = field(default_factory=dict)
     """The task's own estimate of the bytes that a process needs, by what takes them."""
     memory: int | None = None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -70,9 +71,21 @@ class Task(Component):
     def evaluate(self) -> Metrics:
         """The current policy's metrics for `summary.json`, `reward` among them. Training must not feel the call."""
 
+    @contextmanager
+    def validating(self) -> Iterator[str]:
+        """Surrounds each validation. Yields `"held-out"`, or `"training"` if it has only training data to use."""
+        yield "held-out"
+
+    def evaluation_size(self) -> int | None:
+        """The most work in `evaluate`, in the units of `collect`'s `batch_size`. None if that is unknown."""
+        return None
+
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes."""
+        """Write the policy into the run's `model/`. Every process calls this, and only the main one writes.
+
+        A subfolder named `adapter` is then moved beside `model/`.
+        """
 
     @classmethod
     @abstractmethod
@@ -91,7 +104,7 @@ class Task(Component):
         """Called before `setup` when a stored run is evaluated, so that the task can learn what it was trained on."""
 
     def preview(self, first: Iteration, preview: Preview) -> None:
-        """Add to `alignrl preview`, after the first iteration and before the algorithm. Every process calls this."""
+        """Add to `alignrl preview`, before the algorithm does. Every process calls this."""
 
     def micro_batches(self, batch: Batch) -> list[Tensor] | None:
         """Row indices of micro-batches that each fit in memory, or None to score the batch at once."""

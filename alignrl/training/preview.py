@@ -1,5 +1,6 @@
 """A look at a run before it trains: its first iteration is rehearsed in memory, and thrown away."""
 
+import math
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from alignrl.system.modes import default_modes
 from alignrl.system.terminal import one_line
 from alignrl.training.display import Display, headline
 from alignrl.training.trainer import CHECKPOINT_SECONDS, measure
+from alignrl.training.validation import Validator
 
 TIMING_SECONDS = 2.0
 """How long to go on after the first iteration, which may compile code or only fill a buffer."""
@@ -76,13 +78,21 @@ class _Rehearsal:
         try:
             with setup.started():
                 loading = time.perf_counter() - began
+                self.validator = Validator(setup)
+                self.validator.plan()
                 first, seconds = self._first_iteration()
-                self._estimate_time(loading, first, seconds)
-                self._estimate_room(folder)
+                training = self._time_training(first, seconds)
+                setup.task.preview(first, self.preview)
+                setup.algorithm.preview(first, self.preview)
+                if metrics := headline(plain(first.metrics), self.display.vocabulary):
+                    self.preview.show("First iteration", metrics)
+                self._estimate_time(loading, training)
+                self._measure_memory()
+                self._estimate_disk(folder)
         except DoesNotFit as error:
             self.preview.add(Problem("does not fit", str(error), tuple(error.options), fatal=True))
         except RunError as error:
-            self.preview.add(Problem("fails", f"The run fails at its start. {error}", fatal=True))
+            self.preview.add(Problem("fails", f"The run would fail. {error}", fatal=True))
         return self.preview
 
     def _iterate(self, number: int) -> tuple[Iteration, float]:
@@ -93,66 +103,69 @@ class _Rehearsal:
         return result, max(self.setup.processes.gather(time.perf_counter() - began))
 
     def _first_iteration(self) -> tuple[Iteration, float]:
-        setup, preview = self.setup, self.preview
         self.heard = []
         first, seconds = self._iterate(1)
-        warned = {problem.text for problem in setup.problems}
-        for problem in [*setup.problems, *(Problem(text, text) for text in self.heard if text not in warned)]:
-            preview.add(problem)
-        preview.figures |= plain(first.metrics)
-        metrics = headline(preview.figures, self.display.vocabulary)
-        setup.task.preview(first, preview)
-        setup.algorithm.preview(first, preview)
-        if metrics:
-            preview.show("First iteration", metrics)
+        warned = {problem.text for problem in self.setup.problems}
+        for problem in [*self.setup.problems, *(Problem(text, text) for text in self.heard if text not in warned)]:
+            self.preview.add(problem)
+        self.preview.figures |= plain(first.metrics)
         return first, seconds
 
-    def _estimate_time(self, loading: float, last: Iteration, first_seconds: float) -> None:
-        setup, preview, total = self.setup, self.preview, self.setup.settings.iterations
+    def _time_training(self, last: Iteration, first_seconds: float) -> float:
+        """The seconds that all of the run's iterations should take."""
+        total, spent = self.setup.settings.iterations, 0.0
         later: list[float] = []
-        spent = 0.0
-        # A reward may cost money, so it is asked about one batch only.
-        while not (setup.rewards or last.done) and 1 + len(later) < total and spent < TIMING_SECONDS:
+        # A reward may cost money, so it is not asked about more batches only to time them.
+        while not (self.setup.rewards or last.done) and 1 + len(later) < total and spent < TIMING_SECONDS:
             last, seconds = self._iterate(2 + len(later))
             later.append(seconds)
             spent += seconds
-        pace = fmean(later[len(later) // 2 :]) if later else first_seconds
-        left = 0 if last.done else total - 1 - len(later)
-        if preview.evaluation_seconds is None:
+        self.iterations = 1 + len(later) if last.done else total
+        self.pace = self.preview.figures["seconds"] = fmean(later[len(later) // 2 :]) if later else first_seconds
+        return first_seconds + spent + (self.iterations - 1 - len(later)) * self.pace
+
+    def _estimate_time(self, loading: float, training: float) -> None:
+        algorithm, preview, every = self.setup.algorithm, self.preview, self.validator.every
+        if preview.evaluation_seconds is None and algorithm.evaluates_start:  # others may have no result until the end
             began = time.perf_counter()
-            measure(setup)
+            measure(self.setup)
             preview.evaluation_seconds = time.perf_counter() - began
-        training = first_seconds + spent + left * pace
-        evaluating = preview.evaluation_seconds * (1 + setup.algorithm.evaluates_start)
-        preview.seconds, self.iterations = loading + training + evaluating, 1 + len(later) + left
-        preview.figures["iteration_seconds"] = pace
+        evaluation, cost = preview.evaluation_seconds or 0.0, algorithm.validation_cost()
+        # A validation is at most a whole evaluation, and at most the work that the algorithm counts for it.
+        validation = evaluation if cost is None else min(evaluation, cost * self.pace)
+        validations = math.ceil(self.iterations / every) if every else 0
+        evaluating = evaluation * (1 + algorithm.evaluates_start) + validations * validation
+        preview.seconds = loading + training + evaluating
         preview.show(
             "Cost",
             f"time    about {_duration(preview.seconds)}: {_duration(loading)} to load, {_duration(training)} for "
             f"{self.iterations:,} iterations, and {_duration(evaluating)} to evaluate",
         )
 
-    def _estimate_room(self, folder: Path) -> None:
-        setup, preview, settings = self.setup, self.preview, self.setup.settings
+    def _measure_memory(self) -> None:
+        setup, preview = self.setup, self.preview
         preview.memory = max(setup.processes.gather(peak_memory(setup.device)))
         preview.show("Cost", f"memory  {decimal(preview.memory)} on {setup.device}, at this process's peak so far")
         if preview.memory_parts:
             parts = ", ".join(f"{decimal(int(size))} for {name}" for name, size in preview.memory_parts.items())
-            preview.show("Cost", f"        from the models' sizes: {parts}")
+            preview.show("Cost", f"        estimated from the sizes: {parts}")
 
-        model = setup.algorithm.export_size()
+    def _estimate_disk(self, folder: Path) -> None:
+        setup, preview, settings = self.setup, self.preview, self.setup.settings
+        model, every = setup.algorithm.export_size(), settings.checkpoint_every
         checkpoint = size_in_bytes([component.state() for component in setup.config.components().values()])
-        every = settings.checkpoint_every
-        written = -(-self.iterations // every) if every else 1 + int((preview.seconds or 0) // CHECKPOINT_SECONDS)
+        written = math.ceil(self.iterations / every if every else (preview.seconds or 1) / CHECKPOINT_SECONDS)
         kept = min(written, settings.keep_checkpoints)
-        preview.disk = model + kept * checkpoint
+        best = size_in_bytes(setup.algorithm.policy_state()) if self.validator.every else 0
+        most = model + kept * checkpoint + best
+        preview.disk = model if settings.drop_checkpoints else most
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
         preview.show(
             "Cost",
-            f"disk    about {decimal(preview.disk)} beside the logs: {decimal(model)} for the model, and "
-            f"{kept} × {decimal(checkpoint)} for checkpoints; {decimal(free)} is free",
+            f"disk    about {decimal(preview.disk)}, of {decimal(free)} that is free: {decimal(model)} for the model, "
+            f"and {decimal(most - model)} for checkpoints{' until it ends' * settings.drop_checkpoints}",
         )
-        if free < preview.disk:
+        if free < most:
             lacking = "the model" if free < model else "the checkpoints beside the model"
             text = f"The disk of {folder} has {decimal(free)} free, which is no room for {lacking}."
             preview.add(Problem("disk full", text, ("--out", "keep_checkpoints"), fatal=free < model))

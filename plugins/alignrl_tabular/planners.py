@@ -9,12 +9,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from alignrl import Component, Iteration, Metrics, Need, Setup, UserError
+from alignrl import Component, Iteration, Metrics, Need, Preview, Setup, UserError
 from alignrl_gym import NameOrLocation
 from alignrl_tabular import planning
 from alignrl_tabular.arrays import Floats, Ints
 from alignrl_tabular.base import TabularAlgorithm
 from alignrl_tabular.exact import start_value, state_values
+from alignrl_tabular.greedy import greedy_policy
 from alignrl_tabular.mdp import MDP
 from alignrl_tabular.planning import Method, Plan
 from alignrl_tabular.task import exact_figures
@@ -54,6 +55,14 @@ class Planner(TabularAlgorithm):
         metrics = {"reward": start_value(self.model, plan.values), "kl": None, "length": None, "steps": 0}
         return Iteration(metrics | {"change": plan.change}, done=plan.done)
 
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        if self.plan.done:
+            preview.show("Convergence", f"It converges in {self.plan.iterations:,} iterations.")
+        elif self.plan.iterations >= self.run.settings.iterations:
+            raise planning.not_converged(self.plan, "Raise iterations.")
+        else:
+            preview.show("Convergence", "It stops once it has converged, so the time below is only an upper bound.")
+
     def result(self) -> Floats | Ints:
         assert self.plan.policy is not None
         return self.plan.policy
@@ -62,6 +71,15 @@ class Planner(TabularAlgorithm):
         if not self.plan.done:
             raise planning.not_converged(self.plan, "Go on with `alignrl resume DIR iterations=N`, for a larger N.")
         super().export(folder)
+
+    def validate(self) -> Metrics:
+        """Until a method has a policy, this scores the one that is greedy in its values."""
+        plan = self.plan
+        policy = greedy_policy(self.model, plan.values) if plan.policy is None else self.result()
+        return exact_figures(self.model, policy)
+
+    def merit(self, metrics: Metrics) -> None:
+        """Only the plan that has converged is a result."""
 
     def evaluate(self) -> Metrics:
         """`values` are the policy's, by a linear solve, and `estimates` are what the method arrived at."""
@@ -86,6 +104,9 @@ class PolicyEvaluation(Planner):
             return replace(plan, values=state_values(mdp, self.target), done=True, iterations=1)
 
         return first, solve if self.method == "solve" else sweep
+
+    def validate(self) -> Metrics:
+        return self.evaluate()
 
     def result(self) -> Floats:
         return self.target

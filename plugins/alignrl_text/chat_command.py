@@ -22,7 +22,7 @@ RESET, QUIT = "/reset", "/quit"
 
 
 def chat(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or an exported model's.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, a checkpoint or a model's folder.")],
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt; else the run's.")] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, metavar="T", help="0 takes the likeliest token; else the run's.")

@@ -18,7 +18,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-dqn", "cliff-walking", "gridworld", "toy"])
 def test_a_sound_recipe_is_ready(cli, recipe):
-    status, output, _ = cli("preview", recipe, "iterations=2")
+    status, output, _ = cli("preview", recipe, *["iterations=2"] * (recipe != "gridworld"))
     assert status == 0 and "\nVerdict: ready." in output
 
 
@@ -27,10 +27,15 @@ def test_an_environment_whose_goal_is_never_reached_is_doubtful():
     assert found.verdict == "doubtful" and "Every step paid -1" in found.problems["equal rewards"].text
 
 
+def test_a_planner_with_too_few_sweeps_is_broken():
+    assert "not converged" in alignrl.preview("gridworld", iterations=2, quiet=True).problems["fails"].text
+
+
 class Clocked(alignrl.Algorithm):
     """Its first iteration takes 50 s of a clock of its own, each later one 1 s, and an evaluation 7 s."""
 
     name = "clocked"
+    evaluates_start = True
     converges_at: int = 0
     fails: bool = False
 
@@ -45,10 +50,15 @@ class Clocked(alignrl.Algorithm):
         return {}
 
 
-@pytest.mark.parametrize(("converges_at", "seconds"), [(0, 50 + 999 + 7), (2, 50 + 1 + 7)])
-def test_the_time_counts_a_slow_start_once(monkeypatch, converges_at, seconds):
+@pytest.mark.parametrize(
+    ("converges_at", "eval_every", "seconds"),
+    [(0, 0, 50 + 999 + 14), (0, 100, 50 + 999 + 14 + 70), (2, 0, 50 + 1 + 14)],
+)
+def test_the_time_counts_a_slow_start_once(monkeypatch, converges_at, eval_every, seconds):
     monkeypatch.setattr(time, "perf_counter", lambda: NOW[0])
-    found = alignrl.preview("gridworld", algorithm=Clocked(converges_at=converges_at), iterations=1000, quiet=True)
+    found = alignrl.preview(
+        "gridworld", algorithm=Clocked(converges_at=converges_at), iterations=1000, eval_every=eval_every, quiet=True
+    )
     assert found.seconds == seconds
 
 

@@ -31,6 +31,8 @@ def as_read(tokenizer: Any, ids: Ids) -> str:
 
 
 def spread_of_lengths(lengths: Sequence[int]) -> str:
+    if min(lengths) == max(lengths):
+        return f"{lengths[0]:,} tokens"
     return f"{min(lengths):,} to {max(lengths):,} tokens, median {median(lengths):,.0f}"
 
 
@@ -75,9 +77,8 @@ def _show_completions(episodes: Sequence[Episode], preview: Preview) -> None:
         for episode in chosen:
             reward = "none" if episode.reward is None else f"{episode.reward:.4g}"
             prompt = quoted(plain_text(episode.row["prompt"]), SHOWN_CHARACTERS // 4)
-            preview.show(
-                heading, f"{reward:>9}  {prompt} ▸ {quoted(episode.text)}{'' if episode.finished else ' (cut)'}"
-            )
+            ending = "" if episode.finished else " (cut)"
+            preview.show(heading, f"{reward:>9}  {prompt} ▸ {quoted(episode.text)}{ending}")
 
 
 def _spread(groups: Sequence[Sequence[float | None]]) -> Metrics:
