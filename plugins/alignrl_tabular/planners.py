@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from alignrl import Component, Iteration, Metrics, Need, Preview, Setup, UserError
+from alignrl import Component, Iteration, Metrics, Need, Preview, Problem, Setup, UserError
 from alignrl_gym import NameOrLocation
 from alignrl_tabular import planning
 from alignrl_tabular.arrays import Floats, Ints
@@ -59,7 +59,8 @@ class Planner(TabularAlgorithm):
         if self.plan.done:
             preview.show("Convergence", f"It converges in {self.plan.iterations:,} iterations.")
         elif self.plan.iterations >= self.run.settings.iterations:
-            raise planning.not_converged(self.plan, "Raise iterations.")
+            text = str(planning.not_converged(self.plan, "Raise iterations."))
+            preview.add(Problem("not converged", text, ("iterations",), fatal=True))
         else:
             preview.show("Convergence", "It stops once it has converged, so the time below is only an upper bound.")
 

@@ -28,7 +28,8 @@ def test_an_environment_whose_goal_is_never_reached_is_doubtful():
 
 
 def test_a_planner_with_too_few_sweeps_is_broken():
-    assert "not converged" in alignrl.preview("gridworld", iterations=2, quiet=True).problems["fails"].text
+    found = alignrl.preview("gridworld", iterations=2, quiet=True)
+    assert (found.verdict, found.options) == ("broken", ["iterations"])
 
 
 class Clocked(alignrl.Algorithm):

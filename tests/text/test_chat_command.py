@@ -32,8 +32,9 @@ def chat(cli, monkeypatch):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder, task = tmp_path_factory.mktemp("chat") / "run", SYSTEM | {"stop": "w6 w6"}
-    return tiny.train(folder, writes(w6=0), task=task, algorithm={"learning_rate": 0}, iterations=1)
+    folder, task = tmp_path_factory.mktemp("chat"), {"system": SYSTEM["system"], "stop": "w6 w6"}
+    model = tiny.save(folder / "start", writes(w6=0), SYSTEM["tokenizer"])
+    return tiny.train(folder / "run", model, task=task, reward="length", algorithm={"learning_rate": 0}, iterations=1)
 
 
 @pytest.mark.parametrize("inside", ["", "model"])
@@ -76,3 +77,7 @@ def test_what_does_not_write_text_is_refused(chat, tmp_path):
     run = alignrl.train("gridworld", out=tmp_path / "grid", quiet=True)
     assert "does not write text" in chat(run.path, b"")[2]
     assert chat(tmp_path / "missing", b"")[0] == 2
+
+
+def test_a_checkpoint_has_the_runs_options_too(run, chat):
+    assert chat(run.path / "checkpoints/000001", b"w5")[:2] == (0, "w6 w6\n")
