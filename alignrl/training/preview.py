@@ -3,7 +3,7 @@
 import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -136,19 +136,16 @@ class _Rehearsal:
         validations = math.ceil(self.iterations / every) if every else 0
         evaluating = evaluation * (1 + algorithm.evaluates_start) + validations * validation
         preview.seconds = loading + training + evaluating
-        preview.show(
-            "Cost",
-            f"time    about {_duration(preview.seconds)}: {_duration(loading)} to load, {_duration(training)} for "
-            f"{self.iterations:,} iterations, and {_duration(evaluating)} to evaluate",
-        )
+        parts = {"to load": loading, f"for {self.iterations:,} iterations": training, "to evaluate": evaluating}
+        preview.show("Cost", f"time    about {_duration(preview.seconds)}: {_itemised(parts, _duration)}")
 
     def _measure_memory(self) -> None:
         setup, preview = self.setup, self.preview
         preview.memory = max(setup.processes.gather(peak_memory(setup.device)))
         preview.show("Cost", f"memory  {decimal(preview.memory)} on {setup.device}, at this process's peak so far")
         if preview.memory_parts:
-            parts = ", ".join(f"{decimal(int(size))} for {name}" for name, size in preview.memory_parts.items())
-            preview.show("Cost", f"        estimated from the sizes: {parts}")
+            parts = {f"for {name}": size for name, size in preview.memory_parts.items()}
+            preview.show("Cost", f"        estimated from the sizes: {_itemised(parts, _size)}")
 
     def _estimate_disk(self, folder: Path) -> None:
         setup, preview, settings = self.setup, self.preview, self.setup.settings
@@ -160,15 +157,20 @@ class _Rehearsal:
         most = model + kept * checkpoint + best
         preview.disk = model if settings.drop_checkpoints else most
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-        preview.show(
-            "Cost",
-            f"disk    about {decimal(preview.disk)}, of {decimal(free)} that is free: {decimal(model)} for the model, "
-            f"and {decimal(most - model)} for checkpoints{' until it ends' * settings.drop_checkpoints}",
-        )
+        parts = {"for the model": model, f"for checkpoints{' until it ends' * settings.drop_checkpoints}": most - model}
+        preview.show("Cost", f"disk    about {decimal(preview.disk)} and the logs: {_itemised(parts, _size)}")
         if free < most:
             lacking = "the model" if free < model else "the checkpoints beside the model"
             text = f"The disk of {folder} has {decimal(free)} free, which is no room for {lacking}."
             preview.add(Problem("disk full", text, ("--out", "keep_checkpoints"), fatal=free < model))
+
+
+def _itemised(parts: Mapping[str, float], written: Callable[[float], str]) -> str:
+    return ", ".join(f"{written(amount)} {purpose}" for purpose, amount in parts.items() if amount) or "nothing"
+
+
+def _size(size: float) -> str:
+    return decimal(int(size))
 
 
 def _duration(seconds: float) -> str:
