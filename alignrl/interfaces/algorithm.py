@@ -64,12 +64,12 @@ class Algorithm(Component):
     def preview(self, first: Iteration, preview: Preview) -> None:
         """Add to `alignrl preview` what the first iteration says of the run. Every process calls this."""
 
-    def validate(self) -> Metrics:
+    def validation_metrics(self) -> Metrics:
         """The metrics for `validation.jsonl`. `run.rng` and the global generators give other numbers meanwhile."""
         return self.evaluate()
 
     def validation_cost(self) -> float | None:
-        """The most work in `validate`, in iterations, from counts and not the clock. If None, it runs only if asked."""
+        """The most work in a validation, in iterations, from counts and not the clock. None if that is unknown."""
         return None
 
     def merit(self, metrics: Metrics) -> float | None:
@@ -77,7 +77,7 @@ class Algorithm(Component):
         return metrics.get("reward")
 
     def evaluate_on_unseen(self) -> Metrics | None:
-        """The metrics on data that `validate` never uses. None if `evaluate` draws fresh samples anyway."""
+        """The metrics on data that validation never uses. None if `evaluate` draws fresh samples anyway."""
         return None
 
     def policy_state(self) -> State:
