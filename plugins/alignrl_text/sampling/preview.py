@@ -32,7 +32,7 @@ def as_read(tokenizer: Any, ids: Ids) -> str:
 
 def spread_of_lengths(lengths: Sequence[int]) -> str:
     if min(lengths) == max(lengths):
-        return f"{lengths[0]:,} tokens"
+        return f"{lengths[0]:,} token{'s' * (lengths[0] != 1)}"
     return f"{min(lengths):,} to {max(lengths):,} tokens, median {median(lengths):,.0f}"
 
 
