@@ -54,6 +54,8 @@ from .report.comparison import mean_interval as mean_interval
 from .run.exporting import export as export
 from .run.run import Run as Run
 from .run.setup import Setup as Setup
+from .sweeps.api import Sweep as Sweep
+from .sweeps.api import sweep as sweep
 from .system.allocator import tune_process as tune_process
 from .system.allocator import use_huge_pages as use_huge_pages
 from .system.errors import DoesNotFit as DoesNotFit
@@ -62,6 +64,8 @@ from .system.errors import RunError as RunError
 from .system.errors import UserError as UserError
 from .system.errors import describe as describe
 from .system.errors import suggest as suggest
+from .system.event_loop import run_concurrently as run_concurrently
+from .system.hardware import free_memory as free_memory
 from .system.hardware import pick_device as pick_device
 from .system.importing import load_object as load_object
 from .system.kernels import has_onednn as has_onednn

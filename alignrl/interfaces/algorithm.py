@@ -44,6 +44,8 @@ class Algorithm(Component):
     """True if it shares its work among several processes."""
     evaluates_start: ClassVar[bool] = False
     """True to evaluate before training too; the metrics go under `before` in the summary."""
+    exports_task_policy: ClassVar[bool] = False
+    """True if the task's `adopt` can read its export. Two runs of such algorithms are compared by one of them."""
     repeats_option: ClassVar[str | None] = None
     """The option that counts its independent learners, if a metric `NAME` is their mean and has a `NAME_stderr`."""
 

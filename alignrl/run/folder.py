@@ -34,9 +34,8 @@ def fresh_path(stem: Path) -> Path:
     return path
 
 
-@contextmanager
-def claimed(path: Path, *, new: bool) -> Iterator[None]:
-    """Hold the folder against other processes. A new run that fails before it starts leaves nothing behind."""
+def locked(path: Path) -> FileLock:
+    """Make the folder, and hold it against other processes until the lock is released."""
     lock = FileLock(path / LOCK, timeout=0)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -45,6 +44,13 @@ def claimed(path: Path, *, new: bool) -> Iterator[None]:
         raise UserError(f"Another process is training in {path}.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another folder.") from None
+    return lock
+
+
+@contextmanager
+def claimed(path: Path, *, new: bool) -> Iterator[None]:
+    """Hold the folder for one run. A new run that fails before it starts leaves nothing behind."""
+    lock = locked(path)
     try:
         taken = [name for name in RUN_FILES if (path / name).exists()]
         taken += [f"checkpoints/{found.name}" for found in path.glob("checkpoints/[0-9]*")]

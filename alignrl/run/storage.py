@@ -36,7 +36,8 @@ def restore(setup: Setup, saved: Checkpoint) -> None:
         for component in components.values():
             component.migrate(states, saved.version)
     for key, component in components.items():
-        component.load_state(states[key])
+        if not component.passive:
+            component.load_state(states[key])
 
 
 class Storage:

@@ -24,7 +24,8 @@ def check_changes(saved: RawConfig, config: Config) -> list[Change]:
     adjustable = [f"{key}.{name}" for key, part in config.components().items() for name in sorted(part.adjustable)]
     if len(config.rewards) == 1:
         adjustable = [key.replace("reward.0.", "reward.") for key in adjustable]
-    changeable = [*CHANGEABLE_SETTINGS, *adjustable]
+    passive = [kind for kind, base in config.registry.kinds.items() if base.passive]
+    changeable = [*CHANGEABLE_SETTINGS, *passive, *adjustable]
     changes = [*_differences(shown(saved), shown(config.tables()), changeable)]
     for option, old, new in changes:
         if option not in changeable:

@@ -64,6 +64,7 @@ class EnvTask(Task):
     }
     independent_steps = True
     threads = 1
+    problem_options = {"env", "env_kwargs", "gamma", "max_episode_steps", "num_envs", "eval_episodes", "eval_greedy"}
     numbered: ClassVar[bool] = False
     """True to hold observations as state ids, and not as vectors."""
 
@@ -302,14 +303,17 @@ class EnvTask(Task):
         """The metrics of the policy with these logits, means or action values, on environments of its own."""
         act = self.actor(outputs, distribution, None if greedy else self.run.rng("evaluation"))
         envs = self.open_envs(min(self.num_envs, self.eval_episodes))
+        by_start: list[float] = []  # `envs.episodes` is in the order of their ends, which depends on the policy
         try:
             with torch.inference_mode():
                 while (played := len(envs.episodes)) < self.eval_episodes:
-                    envs.play(act, self.seed("evaluation", played), self.eval_episodes - played)
+                    steps = envs.play(act, self.seed("evaluation", played), self.eval_episodes - played)
+                    by_start += (steps.rewards * steps.real).sum(0)[: self.eval_episodes - played].tolist()
         finally:
             envs.close()
         returns, lengths = np.array(envs.episodes).T
         metrics = {"reward": returns.mean(), "reward_std": returns.std(), "length": lengths.mean(), "episodes": played}
+        metrics["cases"] = {"reward": {str(start): total for start, total in enumerate(by_start)}}
         return metrics | {"evaluated_on": f"{played} episodes, with {'the likeliest' if greedy else 'sampled'} actions"}
 
     def export(self, folder: Path) -> None:

@@ -43,6 +43,8 @@ class Learner(TabularAlgorithm):
     """Learns from episodes: drawn from the model where there is one, and otherwise from the environment."""
 
     needs = {Need.ENVIRONMENT}
+    repeats_option = "runs"
+    metric_labels = {"reward_mean": "over all greedy policies", "finishes_mean": "share of their episodes that end"}
 
     episodes: PositiveInt = 100
     """Episodes in an iteration, in each run."""

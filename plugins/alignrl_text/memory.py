@@ -1,15 +1,12 @@
 """Sizing a run to the memory there is."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
-from alignrl import DoesNotFit, Need, Setup
+from alignrl import DoesNotFit, Need, Setup, free_memory
 from alignrl_text.model.budget import (
     activation_bytes_per_token,
     default_token_budget,
@@ -17,19 +14,6 @@ from alignrl_text.model.budget import (
 from alignrl_text.model.loading import load_config, quiet
 from alignrl_text.model.options import ModelOptions
 from alignrl_text.rewards.learned import ModelReward
-
-CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
-    free = int(psutil.virtual_memory().available)
-    for path in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such file, or no limit
-            free = min(free, int(path.read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 def count_parameters(source: Any, key: str, trust_remote_code: bool) -> int:

@@ -46,6 +46,11 @@ class TextTask(TextOptions, Task):
     parallel = True
     headline_options = {"lora", "max_new_tokens"}
     adjustable = {"check_memory", "export_precision", "gradient_checkpointing", "micro_batch_tokens"}
+    problem_options = {
+        *("data", "eval_data", "columns", "data_version", "eval_share", "split_by"),
+        *("eval_samples", "eval_group_size", "eval_greedy", "eval_pass_reward", "max_prompt_tokens", "long_prompts"),
+        *("max_new_tokens", "stop", "temperature", "top_k", "top_p", "keep_markers"),
+    }
     provides = {
         CORPUS,
         Need.TEXT,

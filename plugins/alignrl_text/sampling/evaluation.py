@@ -27,7 +27,7 @@ def evaluate_on(rollouts: Rollouts, rows: Sequence[Row], count: int) -> Metrics:
     if (size := options.eval_group_size) > 1:
         prompts = [at // size % len(rows) for at in range(len(samples))]
         for name, scores in columns_of(samples).items():
-            if name.startswith("reward"):
+            if name.partition("/")[0] == "reward":
                 threshold = options.eval_pass_reward if name == "reward" else None
                 metrics |= pass_metrics(scores, prompts, size, threshold, name.removeprefix("reward"))
     return metrics | {

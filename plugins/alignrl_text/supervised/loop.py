@@ -32,6 +32,7 @@ from alignrl_text.chat.fitting import Limit
 from alignrl_text.corpus import CORPUS, corpus_of
 from alignrl_text.data import Row
 from alignrl_text.data.cursor import Cursor
+from alignrl_text.data.splits import row_hashes
 from alignrl_text.options import TextOptions
 from alignrl_text.supervised.examples import Encoder, Example, Fitter, episodes_of
 
@@ -198,7 +199,8 @@ class Supervised(OptimizerOptions, Algorithm):
 
     def evaluate(self) -> Metrics:
         with self.model.in_fp32():
-            means = self._figures(self.held_out)
+            means, per_example = self._measure(self.held_out, learn=False)
+        means |= self.derived(self.held_out, means, per_example) | {"cases": self._by_prompt(means, per_example)}
         rows = {"trained": len(self.examples), "evaluated": len(self.held_out), **self.counts}
         return {**means, "evaluated_on": self.corpus.split.description.replace("prompts", "rows"), "rows": rows}
 
@@ -214,6 +216,20 @@ class Supervised(OptimizerOptions, Algorithm):
             began = time.perf_counter()
             self._measure(some, learn=False)
             preview.evaluation_seconds = (time.perf_counter() - began) * len(self.held_out) / len(some)
+
+    def _by_prompt(self, means: Metrics, per_example: PerExample) -> dict[str, dict[str, float]]:
+        """The headline metrics for each held-out prompt, so that two models can be compared in pairs.
+
+        A metric is a ratio of sums, m = Σx / Σu. Each prompt gets m + (x − m u) / mean(u), by the delta method.
+        """
+        prompts, places = np.unique(row_hashes([example[0].row for example in self.held_out])[1], return_inverse=True)
+        units, keys = np.bincount(places, [self.units([one]) for one in self.held_out]), [*map(str, prompts.tolist())]
+        cases = {}
+        for name in dict.fromkeys(["loss", *self.headline_metrics]):
+            if name in per_example:
+                values = means[name] + (np.bincount(places, per_example[name]) - means[name] * units) / units.mean()
+                cases[name] = dict(zip(keys, values.tolist(), strict=True))
+        return cases
 
     def _figures(self, examples: Sequence[Example]) -> Metrics:
         means, per_example = self._measure(examples, learn=False)
