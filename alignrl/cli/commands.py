@@ -43,6 +43,19 @@ def train(
     api.train(source, out=str(options.pop("out")) if "out" in options else out, **options)
 
 
+def preview(
+    source: Annotated[str, typer.Argument(metavar="RECIPE|FILE.toml", help="See `alignrl list recipes`.")],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder whose disk the run would use.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Sample one batch, and say whether the run can learn and what it will cost. Nothing is written."""
+    from alignrl.training.preview import preview
+
+    options = keywords(overrides, plugin)
+    preview(source, out=str(options.pop("out")) if "out" in options else out, **options)
+
+
 def sweep(
     source: Annotated[str, typer.Argument(metavar="RECIPE|FILE.toml", help="See `alignrl list recipes`.")],
     options: Annotated[
@@ -191,6 +204,7 @@ def sanity(
 
 
 COMMANDS: dict[str, Any] = {
+    "preview": preview,
     "train": train,
     "sweep": sweep,
     "resume": resume,

@@ -1,6 +1,7 @@
 """Choosing the device and the precision."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def pick_device(name: str, *, is_small: bool = False) -> torch.device:
-    """A small network is quicker on the CPU, where no step waits for a transfer."""
+    """The device that a name such as `auto` or `cuda:1` stands for. A small network is quicker on the CPU."""
     if name == "auto":
         name = "cuda" if not is_small and torch.cuda.is_available() else "cpu"
     if name == "cuda":
@@ -37,6 +38,17 @@ def pick_device(name: str, *, is_small: bool = False) -> torch.device:
         reason = str(error).splitlines()[0]
         raise UserError(f"device '{name}' cannot be used here: {reason}. Try device=auto.") from None
     return device
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _has_bf16(device: torch.device) -> bool:

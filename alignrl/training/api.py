@@ -80,12 +80,8 @@ def _train(
                 stack.enter_context(claimed(folder, new=not resume))
         folder = processes.gather(folder)[0]
         assert folder is not None
-        display.show_config(config.notable_tables())
+        display.show_opening(config)
         display.say(f"All options go into {folder / 'config.toml'}.")
-        for kind in config.unused:
-            display.say(f"The {kind} table is left out: nothing in this run uses it.")
-        for problem in config.registry.problems:
-            display.say(problem)
         stop = stack.enter_context(StopRequests(display.say))
         stack.enter_context(setup.started())
         Trainer(setup, folder, display, stop, changes).train(resume=resume)

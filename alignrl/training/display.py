@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from alignrl.config.resolve import Config
 from alignrl.config.settings import Settings
 from alignrl.report.vocabulary import Vocabulary
 from alignrl.run.run import BEST
@@ -19,7 +20,7 @@ MAX_PLAIN_LINES = 100
 SHOWN_SAMPLES = 4
 
 
-def _headline(metrics: Mapping[str, Any], vocabulary: Vocabulary) -> str:
+def headline(metrics: Mapping[str, Any], vocabulary: Vocabulary) -> str:
     """The headline metrics as text; failing those, the first few numbers."""
     numbers = [key for key, value in metrics.items() if isinstance(value, float) and key != "seconds"]
     keys = [key for key in vocabulary.headline if metrics.get(key) is not None] or numbers[:3]
@@ -33,6 +34,13 @@ class Display:
 
     def say(self, text: str) -> None:
         self.console.print(printable(text))
+
+    def show_opening(self, config: Config) -> None:
+        self.show_config(config.notable_tables())
+        for kind in config.unused:
+            self.say(f"The {kind} table is left out: nothing in this run uses it.")
+        for problem in config.registry.problems:
+            self.say(problem)
 
     def show_config(self, tables: Mapping[str, Any]) -> None:
         def options(table: Mapping[str, Any]) -> str:
@@ -63,7 +71,7 @@ class Display:
         iteration = metrics["iteration"]
         pace = (time.monotonic() - self._began) / (iteration - self._first)
         left = timedelta(seconds=round(pace * (self._total - iteration)))
-        status = f"{_headline(metrics, self.vocabulary)}  {left} left"
+        status = f"{headline(metrics, self.vocabulary)}  {left} left"
         if self._live:
             self._bar.update(self._task, completed=iteration, description=status)
         elif pace > 1 or iteration % math.ceil(self._total / MAX_PLAIN_LINES) == 0 or iteration == self._total:
@@ -72,18 +80,18 @@ class Display:
     def show_validation(self, line: Mapping[str, Any], *, is_best: bool) -> None:
         remarks = ["on training prompts"] * (line["source"] == "training") + ["the best so far"] * is_best
         ending = f"  ({', '.join(remarks)})" if remarks else ""
-        self.say(f"validation {line['iteration']}/{self._total}  {_headline(line, self.vocabulary)}{ending}")
+        self.say(f"validation {line['iteration']}/{self._total}  {headline(line, self.vocabulary)}{ending}")
 
     def _show_best(self, best: Mapping[str, Any], folder: Path) -> None:
-        self.say(f"\nbest, on fresh samples: {_headline(best, self.vocabulary)}")
+        self.say(f"\nbest, on fresh samples: {headline(best, self.vocabulary)}")
         if "last" in best:
-            self.say(f"last, on the same ones: {_headline(best['last'], self.vocabulary)}")
+            self.say(f"last, on the same ones: {headline(best['last'], self.vocabulary)}")
         self.say(f"Validation peaked at iteration {best['iteration']}. That model is in {folder / BEST}")
 
     def show_summary(self, summary: Mapping[str, Any], folder: Path) -> None:
         stages = {"before": summary["before"], "after": summary} if "before" in summary else {"result": summary}
         for stage, result in stages.items():
-            self.say(f"\n{stage}: {_headline(result, self.vocabulary)}")
+            self.say(f"\n{stage}: {headline(result, self.vocabulary)}")
             for sample in result.get("samples", [])[:SHOWN_SAMPLES]:
                 self.say(f"  {one_line(sample['prompt'])[-100:]} ▸{one_line(sample['completion']):.300}")
         if "best" in summary:

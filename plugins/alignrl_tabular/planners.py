@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from alignrl import Component, Iteration, Metrics, Need, Setup, UserError
+from alignrl import Component, Iteration, Metrics, Need, Preview, Problem, Setup, UserError
 from alignrl_gym import NameOrLocation
 from alignrl_tabular import planning
 from alignrl_tabular.arrays import Floats, Ints
@@ -54,6 +54,15 @@ class Planner(TabularAlgorithm):
         self.plan = plan = self.step(self.plan)
         metrics = {"reward": start_value(self.model, plan.values), "kl": None, "length": None, "steps": 0}
         return Iteration(metrics | {"change": plan.change}, done=plan.done)
+
+    def preview(self, first: Iteration, preview: Preview) -> None:
+        if self.plan.done:
+            preview.show("Convergence", f"It converges in {self.plan.iterations:,} iterations.")
+        elif self.plan.iterations >= self.run.settings.iterations:
+            text = str(planning.not_converged(self.plan, "Raise iterations."))
+            preview.add(Problem("not converged", text, ("iterations",), fatal=True))
+        else:
+            preview.show("Convergence", "It stops once it has converged, so the time below is only an upper bound.")
 
     def result(self) -> Floats | Ints:
         assert self.plan.policy is not None
