@@ -1,4 +1,4 @@
-"""Write api.md from each package's `__init__.pyi`, with the first paragraph of each name's docstring."""
+"""Write api.md from each package's `__init__.py`, with the first paragraph of each name's docstring."""
 
 import ast
 import importlib.util
@@ -34,10 +34,10 @@ def definition(module, name):
     raise LookupError(f"{module} does not define {name}")
 
 
-def section(stub):
-    package = stub.parent.name
+def section(init):
+    package = init.parent.name
     rows = []
-    for node in statements(stub):
+    for node in statements(init)[1:]:  # after the docstring
         for alias in node.names:
             file, about = definition(f"{package}.{node.module}", alias.name)
             summary = " ".join(about.partition("\n\n")[0].split()).replace("|", "\\|")
@@ -46,8 +46,8 @@ def section(stub):
 
 
 def render():
-    stubs = [ROOT / "alignrl/__init__.pyi", *sorted(ROOT.glob("plugins/*/__init__.pyi"))]
-    return "\n".join([INTRODUCTION, *(part for stub in stubs for part in section(stub))])
+    inits = [ROOT / "alignrl/__init__.py", *sorted(ROOT.glob("plugins/*/__init__.py"))]
+    return "\n".join([INTRODUCTION, *(part for init in inits for part in section(init))])
 
 
 if __name__ == "__main__":

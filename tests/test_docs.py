@@ -73,5 +73,6 @@ def test_a_generated_page_is_current(name):
 def test_the_public_names_are_those_on_their_page(package):
     section = (ROOT / "docs/api.md").read_text(encoding="utf-8").partition(f"## `{package}`\n")[2].partition("\n## ")[0]
     module = importlib.import_module(package)
-    exported = {name: getattr(module, name) for name in getattr(module, "__all__", [])}
+    public = {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
+    exported = {name: item for name, item in public.items() if not isinstance(item, type(module))}
     assert set(re.findall(r"(?m)^\| \[`(\w+)`\]", section)) == exported.keys()

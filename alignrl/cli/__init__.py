@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import gc
 import io
 import os
 import sys
@@ -15,7 +14,7 @@ import typer
 
 from alignrl.cli.commands import COMMANDS
 from alignrl.config.registry import DISTRIBUTION, Registry
-from alignrl.system.allocator import tune_process
+from alignrl.system.allocator import skip_last_collection, tune_process
 from alignrl.system.errors import RunError, UserError
 from alignrl.system.forking import fork_by_default
 from alignrl.system.redaction import hide_secrets
@@ -79,7 +78,7 @@ def _take_over_process(command: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     if "RANK" not in os.environ:  # a process group has threads to stop
-        atexit.register(gc.freeze)  # else Python spends a second on collecting torch's objects as it exits
+        atexit.register(skip_last_collection)
     if command in COMMANDS:
         tune_process()
         fork_by_default()

@@ -35,7 +35,7 @@ class Layer:
     tables: RawConfig
 
     @classmethod
-    def of(cls, component: Component, rank: Rank, chosen: Mapping[str, Component], registry: Registry) -> "Layer":
+    def of(cls, component: Component, rank: Rank, chosen: Mapping[str, Component], registry: Registry) -> Layer:
         tables = normalise(component.defaults(chosen), registry)
         if not component.standalone:
             own = tables.get(component.kind, {})

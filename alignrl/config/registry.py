@@ -1,7 +1,5 @@
 """Finding plugins, and what they provide."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -25,7 +25,7 @@ def new_locations(folder: Path, texts: Sequence[str]) -> dict[str, str]:
     located = {text: parts for text in texts if (parts := split_location(text))[0].is_absolute()}
     try:
         origin: Path | None = Path((folder / ORIGIN).read_text(encoding="utf-8").removesuffix("\n"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         origin = _inferred_origin(folder, [path for path, _ in located.values()])
     if origin is None or origin == folder:
         return {}

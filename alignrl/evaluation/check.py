@@ -19,7 +19,7 @@ OWN_PLUGIN = "One of your own must be installed, or its file given with --plugin
 class CheckFailed(AssertionError):
     """A component is wrong. From `check`, `findings` holds the result of every check."""
 
-    findings: Sequence["Finding"] = ()
+    findings: Sequence[Finding] = ()
 
 
 class NotApplicable(Exception):

@@ -40,7 +40,7 @@ class Pair:
     """If not, a metric other than the reward may mean something else on each side."""
 
     @classmethod
-    def of(cls, first: Run, second: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> "Pair":
+    def of(cls, first: Run, second: Run, plugins: Sequence[Any], overrides: Mapping[str, Any]) -> Pair:
         runs, names = (first, second), _names(first.picked or first.path, second.picked or second.path)
         tasks = [run.config.get("task", {}).get("name") for run in runs]
         if tasks[0] != tasks[1] and PYTHON_OBJECT not in tasks:

@@ -24,14 +24,14 @@ class Comparison:
     passed: bool
 
     @classmethod
-    def close(cls, title: str, expected: ArrayLike, obtained: ArrayLike, tolerance: ArrayLike) -> "Comparison":
+    def close(cls, title: str, expected: ArrayLike, obtained: ArrayLike, tolerance: ArrayLike) -> Comparison:
         passed = np.shape(expected) == np.shape(obtained) and np.all(
             np.abs(np.subtract(obtained, expected)) <= np.asarray(tolerance)
         )
         return cls(title, f"{_shown(expected)} ± {np.asarray(tolerance).max():.2g}", _shown(obtained), bool(passed))
 
     @classmethod
-    def within(cls, title: str, low: float, high: float, obtained: float) -> "Comparison":
+    def within(cls, title: str, low: float, high: float, obtained: float) -> Comparison:
         return cls(title, f"{low:g} to {high:g}", _shown(obtained), bool(low <= obtained <= high))
 
 

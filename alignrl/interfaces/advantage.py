@@ -1,7 +1,5 @@
 """The interface of an advantage estimator."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 
 from torch import Tensor

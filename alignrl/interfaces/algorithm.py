@@ -1,7 +1,5 @@
 """The interface of a learning loop."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path

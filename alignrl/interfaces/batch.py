@@ -170,7 +170,7 @@ class Batch:
     def _unknown(self, name: str) -> str:
         return f"The batch has no field '{name}'. {suggest(name, self._declared)}"
 
-    def _derived(self, tensors: Mapping[str, Tensor]) -> "Batch":
+    def _derived(self, tensors: Mapping[str, Tensor]) -> Batch:
         """A batch of tensors that come from checked ones, and so need no check."""
         batch = object.__new__(Batch)
         object.__setattr__(batch, "_declared", self._declared)
@@ -185,7 +185,7 @@ class Batch:
         """Whether a field has been set."""
         return name in self.__dict__
 
-    def __getitem__(self, rows: Tensor | slice) -> "Batch":
+    def __getitem__(self, rows: Tensor | slice) -> Batch:
         fields = self.__dict__.items()
         if isinstance(rows, Tensor) and rows.dtype == torch.int64 and rows.dim() == 1:  # twice as fast
             index = rows.to(self.mask.device)
@@ -202,16 +202,16 @@ class Batch:
     def tensors(self) -> dict[str, Tensor]:
         return dict(self.__dict__)
 
-    def replace(self, **fields: Any) -> "Batch":
+    def replace(self, **fields: Any) -> Batch:
         """A checked copy with other values for some fields. A field that is given as None is left out."""
         given = {"gamma": self.gamma, "declared": self._declared.values(), **self.__dict__, **fields}
         return Batch(**{name: one for name, one in given.items() if one is not None or name not in self._declared})
 
-    def to(self, device: torch.device | str) -> "Batch":
+    def to(self, device: torch.device | str) -> Batch:
         return self._derived({name: values.to(device) for name, values in self.__dict__.items()})
 
     @staticmethod
-    def join(batches: Sequence["Batch"]) -> "Batch":
+    def join(batches: Sequence[Batch]) -> Batch:
         """All their rows, in order and padded to the widest. Group ids stay as they are; `Rollout.join` parts them."""
         if not batches:
             raise UserError("There is nothing to join: give at least one batch.")
@@ -256,7 +256,7 @@ class Batch:
         """`[N, T]`: V(s') for each step."""
         return self.masked(torch.where(self.last_step, self.end_values[:, None], self.values.roll(-1, 1)))
 
-    def as_steps(self) -> "Batch":
+    def as_steps(self) -> Batch:
         """Each step as a row of its own, for tasks whose steps can be scored apart."""
         rows, steps = self.mask.nonzero(as_tuple=True)
         return self._derived(
@@ -268,7 +268,7 @@ class Batch:
             }
         )
 
-    def final_states(self) -> "Batch":
+    def final_states(self) -> Batch:
         """The state after each row's last step, as a batch of one-step rows."""
         return Batch(mask=self.mask[:, :1], observations=self.final_observations.unsqueeze(1))
 

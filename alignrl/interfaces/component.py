@@ -1,7 +1,5 @@
 """What every part of a run has in common."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, ClassVar

@@ -1,7 +1,5 @@
 """The pluggy hooks. A plugin implements one by defining a function of the same name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

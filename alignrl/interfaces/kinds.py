@@ -1,7 +1,5 @@
 """The core's kinds of component. `Registry.kinds` also has those that plugins add."""
 
-from __future__ import annotations
-
 from alignrl.interfaces.advantage import Advantage
 from alignrl.interfaces.algorithm import Algorithm
 from alignrl.interfaces.component import Component

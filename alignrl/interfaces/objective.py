@@ -1,7 +1,5 @@
 """The interface of a policy objective."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from typing import ClassVar, Protocol
 

@@ -12,6 +12,7 @@ from torch import nn
 from alignrl.interfaces.component import Component
 from alignrl.interfaces.options import Options
 from alignrl.system.errors import UserError
+from alignrl.system.importing import parameters_of
 
 ADAM_OPTIONS = ("adam_beta1", "adam_beta2", "adam_epsilon")
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -87,7 +88,7 @@ class TorchOptimizer(Component):
         """The class's arguments by name. A subclass that takes `**kwargs` passes them to its base."""
         accepted: dict[str, inspect.Parameter] = {}
         for cls in self.torch_class().__mro__:
-            parameters = inspect.signature(cls).parameters
+            parameters = parameters_of(cls)
             accepted = dict(parameters) | accepted
             if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
                 break
@@ -99,7 +100,7 @@ class TorchOptimizer(Component):
 
     def verify(self, chosen: Mapping[str, Component]) -> None:
         options, title = chosen["algorithm"], self.torch_class().__name__
-        closure = inspect.signature(self.torch_class().step).parameters.get("closure")
+        closure = parameters_of(self.torch_class().step).get("closure")
         if closure is not None and closure.default is closure.empty:
             raise UserError(f"{title} computes the loss again within a step, which no algorithm here can do for it.")
         if not isinstance(options, OptimizerOptions):

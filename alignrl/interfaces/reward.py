@@ -1,7 +1,5 @@
 """The interface of a reward for text."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence, Set
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """What a task collects, and how several collections become one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real

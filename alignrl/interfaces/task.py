@@ -1,7 +1,5 @@
 """The interface of a task: what acts, and where."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager

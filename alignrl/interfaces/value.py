@@ -1,7 +1,5 @@
 """The interface of a value function."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Set
 from typing import TYPE_CHECKING, Any, ClassVar

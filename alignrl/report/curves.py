@@ -25,7 +25,7 @@ class Curve:
     """Half the width of the confidence band. NaN at a point that has a single repeat."""
 
     @classmethod
-    def of(cls, x: Floats, y: Estimate) -> "Curve":
+    def of(cls, x: Floats, y: Estimate) -> Curve:
         known = np.isfinite(x) & np.isfinite(y.mean)
         radius = y.radius[known]
         return cls(x[known], y.mean[known], radius if np.isfinite(radius).any() else None)

@@ -26,7 +26,7 @@ class Estimate:
     """Of freedom. With none, there is no interval."""
 
     @classmethod
-    def pooled(cls, means: ArrayLike, stderrs: ArrayLike = 0.0, counts: ArrayLike = 1) -> "Estimate":
+    def pooled(cls, means: ArrayLike, stderrs: ArrayLike = 0.0, counts: ArrayLike = 1) -> Estimate:
         """Over the first axis, from sets of repeats that each give a mean, its standard error and a count.
 
         By default each set is a single repeat. One whose mean is NaN is left out.
@@ -40,7 +40,7 @@ class Estimate:
             squares = (within + counts * np.square(values - mean)).sum(0)
             return cls(mean, np.sqrt(squares / (total - 1) / total), total - 1)
 
-    def minus(self, other: "Estimate") -> "Estimate":
+    def minus(self, other: Estimate) -> Estimate:
         """The difference from an independent mean, with Welch's degrees of freedom."""
         if min(self.degrees, other.degrees) < 1:
             return Estimate(self.mean - other.mean, np.nan, 0)

@@ -33,7 +33,7 @@ class History:
     columns: dict[str, Floats]
 
     @classmethod
-    def read(cls, path: Path) -> "History":
+    def read(cls, path: Path) -> History:
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         kept = np.linspace(0, len(lines) - 1, min(len(lines), MAX_PARSED_LINES)).round().astype(int)
         rows = _parsed(path, [lines[at] for at in kept.tolist()])

@@ -82,7 +82,7 @@ class Outcomes:
     differences: list[Row]
 
     @classmethod
-    def of(cls, groups: Sequence[Group], columns: int = MAX_COLUMNS) -> "Outcomes":
+    def of(cls, groups: Sequence[Group], columns: int = MAX_COLUMNS) -> Outcomes:
         names = _chosen_metrics(groups)[:columns]
         means, differences = [], []
         for index, group in enumerate(groups):

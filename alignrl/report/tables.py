@@ -24,7 +24,7 @@ class Cell:
     """It is a difference whose interval leaves out 0."""
 
     @classmethod
-    def of(cls, value: Any, interval: Interval = None, *, signed: bool = False) -> "Cell":
+    def of(cls, value: Any, interval: Interval = None, *, signed: bool = False) -> Cell:
         sign = "+" if signed else ""
         if not interval:
             return cls(number(value, sign))

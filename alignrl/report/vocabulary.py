@@ -25,7 +25,7 @@ class Vocabulary:
     """The headlines that the components name themselves."""
 
     @classmethod
-    def of(cls, components: Iterable[Any]) -> "Vocabulary":
+    def of(cls, components: Iterable[Any]) -> Vocabulary:
         """From components, or from their classes."""
         classes = [component if isinstance(component, type) else type(component) for component in components]
         bases = [base for found in classes for base in reversed(found.__mro__)]

@@ -4,7 +4,7 @@ import gc
 import random
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 import pluggy
@@ -25,9 +25,6 @@ from alignrl.system.errors import UserError
 from alignrl.system.hardware import pick_device, pick_dtype
 from alignrl.system.modes import default_modes
 from alignrl.system.processes import Processes
-
-T = TypeVar("T")
-C = TypeVar("C", bound=Component)
 
 
 class Setup:
@@ -61,7 +58,7 @@ class Setup:
                     f"The {component.kind} '{component.name}' runs in one process. Start it without torchrun."
                 )
 
-    def component(self, base: Callable[..., C]) -> C:
+    def component[C: Component](self, base: Callable[..., C]) -> C:
         """The run's component of a kind, as in `run.component(Objective)`. Some component must list it in `uses`."""
         kind = cast("type[C]", base).kind  # `base` is not annotated so, as type checkers would refuse an abstract class
         components = self.config.components()
@@ -109,13 +106,13 @@ class Setup:
         # `torch.manual_seed` seeds every accelerator too, which a run on the CPU leaves to its caller.
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
-    def with_fillers(self, passes: Sequence[T]) -> list[T | None]:
+    def with_fillers[T](self, passes: Sequence[T]) -> list[T | None]:
         """Some work, and a None for each pass that must be run on filler: sharded processes make equally many."""
         most = max(self.processes.gather(len(passes))) if self.sharded else len(passes)
         return [*passes, *[None] * (most - len(passes))]
 
     @contextmanager
-    def started(self) -> Iterator["Setup"]:
+    def started(self) -> Iterator[Setup]:
         """Set the components up, and close them on the way out. Rewards are left to the task that reads them."""
         with ExitStack() as stack:
             stack.enter_context(default_modes())

@@ -30,7 +30,7 @@ def split_values(text: str) -> list[str]:
     """Text that parses as TOML is one value. Any other is split at the commas outside brackets and quotes."""
     try:
         tomllib.loads(f"value = {text}")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass
     else:
         return [text]

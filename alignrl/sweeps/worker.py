@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from alignrl.system.allocator import tune_process
+from alignrl.system.allocator import skip_last_collection, tune_process
 from alignrl.system.forking import fork_by_default
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def start(self, job: "Job", folder: Path, plugins: Sequence[Any], threads: int) -> None:
+    def start(self, job: Job, folder: Path, plugins: Sequence[Any], threads: int) -> None:
         assert self._process.stdin
         _send(self._process.stdin, (job, folder, plugins, threads))
 
@@ -121,7 +121,7 @@ def _serve() -> None:
             is_busy.clear()
             _send(replies, failure)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    gc.freeze()  # else Python spends a second on collecting torch's objects as it exits
+    skip_last_collection()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Suiting the process's memory allocator to training."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
+import sys
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # glibc's mallopt parameters
@@ -50,3 +52,9 @@ def use_huge_pages() -> None:
 def release_memory() -> None:
     """Hand freed memory back to the system."""
     _glibc("malloc_trim", 0)
+
+
+def skip_last_collection() -> None:
+    """Spare Python a second of collecting torch's objects as it exits. triton would report its own as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()

@@ -2,9 +2,11 @@
 
 import builtins
 import importlib.util
+import inspect
 import pkgutil
 import sys
-from collections.abc import Sequence
+from annotationlib import Format
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -105,6 +107,11 @@ def load_file(path: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise UserError(f"{path} failed to load. {describe(error)}") from error
     return module
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """The parameters of someone else's function or class, whose annotations may name what was never imported."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
 
 
 def load_object(reference: str) -> Any:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from alignrl.system.errors import RunError, Stopped, UserError
 
-T = TypeVar("T")
 DRAIN_SECONDS = 0.2
 
 
@@ -25,7 +24,7 @@ class Processes:
     count: int = 1
 
     @classmethod
-    def join(cls, device: torch.device) -> "Processes":
+    def join(cls, device: torch.device) -> Processes:
         """Join the other processes, if `torchrun` started some."""
         if not dist.is_initialized():
             if int(os.environ.get("WORLD_SIZE", "1")) == 1:
@@ -49,7 +48,7 @@ class Processes:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, by rank."""
         if self.count == 1:
             return [value]

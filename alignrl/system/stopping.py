@@ -20,7 +20,7 @@ _SIGHUP = getattr(signal, "SIGHUP", None)  # Windows has none
 _TERMINAL_SIGNALS = [number for number in (signal.SIGINT, _SIGHUP) if number]
 """A terminal sends these to the run's child processes too."""
 _SIGNALS = [*_TERMINAL_SIGNALS, signal.SIGTERM]
-_in_progress: list["StopRequests"] = []
+_in_progress: list[StopRequests] = []
 _before_fork = threading.local()
 
 

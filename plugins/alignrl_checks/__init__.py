@@ -1,5 +1,1 @@
 """What `alignrl check` asks of values, advantages, objectives and algorithms."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,4 @@
 """Deep Q-learning."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from .algorithm import DQN as DQN
+lazy from .replay import Replay as Replay

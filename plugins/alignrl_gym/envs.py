@@ -146,7 +146,7 @@ class Envs(ABC):
         self.lengths[index] += 1
         try:
             number = float(reward)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             # A formula on a Box action of one entry gives an array of one entry.
             is_single = isinstance(reward, np.ndarray) and reward.size == 1 and reward.dtype.kind in "biuf"
             number = float(reward.item()) if is_single else math.nan
@@ -215,7 +215,7 @@ class SeparateEnvs(Envs):
         try:
             observation, reward, terminated, truncated, _ = result
             ended = bool(terminated or truncated)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise UserError(
                 "The environment's step must return (observation, reward, terminated, truncated, info), "
                 f"not {result!r:.80}."

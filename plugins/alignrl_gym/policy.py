@@ -76,7 +76,7 @@ class Policy(nn.Module):
         save_file({name: tensor.cpu().contiguous() for name, tensor in module_state(self).items()}, folder / WEIGHTS)
 
     @classmethod
-    def load(cls, folder: Path, network: nn.Module | None = None) -> "Policy":
+    def load(cls, folder: Path, network: nn.Module | None = None) -> Policy:
         """`network` is needed only if the saved one was neither an `MLP` nor a table of numbered states."""
         saved = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
         encode = (StateIds if saved["numbered"] else Vectors)(space_from_json(saved["observation_space"]))
@@ -90,7 +90,7 @@ class Policy(nn.Module):
         return policy
 
     @classmethod
-    def load_or_rebuild(cls, folder: Path, policy_of: Callable[[Setup], "Policy"], **classes: Any) -> "Policy":
+    def load_or_rebuild(cls, folder: Path, policy_of: Callable[[Setup], Policy], **classes: Any) -> Policy:
         """The policy in a run's `model/`. Only a plugin can build its own network, so for that the run is set up.
 
         `classes` are the run's component classes by kind, which may not be registered under their names.

@@ -1,5 +1,31 @@
 """The on-policy loop, with its advantages and objectives."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from .advantages.gae import GAE as GAE
+lazy from .advantages.groups import episode_returns as episode_returns
+lazy from .advantages.groups import group_centred as group_centred
+lazy from .advantages.groups import group_sums as group_sums
+lazy from .advantages.grpo import GroupRelative as GroupRelative
+lazy from .advantages.monte_carlo import MonteCarlo as MonteCarlo
+lazy from .advantages.reinforce_plus_plus import ReinforcePlusPlus as ReinforcePlusPlus
+lazy from .advantages.returns import discounted_sums as discounted_sums
+lazy from .advantages.returns import td_errors as td_errors
+lazy from .advantages.rloo import LeaveOneOut as LeaveOneOut
+lazy from .advantages.td import TD as TD
+lazy from .averaging import whiten as whiten
+lazy from .averaging import with_diagnostics as with_diagnostics
+lazy from .loop import PolicyGradient as PolicyGradient
+lazy from .objectives.cispo import CISPO as CISPO
+lazy from .objectives.gspo import GSPO as GSPO
+lazy from .objectives.ppo_clip import PPOClip as PPOClip
+lazy from .objectives.reinforce import Reinforce as Reinforce
+lazy from .objectives.trpo import TrustRegion as TrustRegion
+lazy from .objectives.trpo import conjugate_gradient as conjugate_gradient
+lazy from .presets import GRPO as GRPO
+lazy from .presets import PPO as PPO
+lazy from .presets import RLOO as RLOO
+lazy from .presets import TRPO as TRPO
+lazy from .update import check_shape as check_shape
+lazy from .values.critic import predict_values as predict_values
+lazy from .values.critic import value_features as value_features
+lazy from .values.linear import LinearValue as LinearValue
+lazy from .values.ridge import Ridge as Ridge

@@ -1,5 +1,31 @@
 """Finite MDPs, dynamic programming, Monte Carlo and temporal-difference methods."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from .exact import ConvergenceError as ConvergenceError
+lazy from .exact import action_values as action_values
+lazy from .exact import advantages as advantages
+lazy from .exact import backup as backup
+lazy from .exact import expected_return as expected_return
+lazy from .exact import finish_probability as finish_probability
+lazy from .exact import occupancy as occupancy
+lazy from .exact import state_values as state_values
+lazy from .exact import uniform_policy as uniform_policy
+lazy from .greedy import greedy_policy as greedy_policy
+lazy from .gymnasium_tables import from_gymnasium as from_gymnasium
+lazy from .mazes import maze as maze
+lazy from .mdp import MDP as MDP
+lazy from .mdp import Grid as Grid
+lazy from .mdp import Outcomes as Outcomes
+lazy from .planning import Plan as Plan
+lazy from .planning import iterative_evaluation as iterative_evaluation
+lazy from .planning import policy_iteration as policy_iteration
+lazy from .planning import value_iteration as value_iteration
+lazy from .problems import problem as problem
+lazy from .sampling import MDPEnv as MDPEnv
+lazy from .targets import double_q_target as double_q_target
+lazy from .targets import expected_sarsa_target as expected_sarsa_target
+lazy from .targets import q_learning_target as q_learning_target
+lazy from .targets import sarsa_target as sarsa_target
+lazy from .targets import td_target as td_target
+lazy from .task import MDPTask as MDPTask
+lazy from .task import Table as Table
+lazy from .task import mdp_of as mdp_of

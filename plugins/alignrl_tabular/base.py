@@ -69,7 +69,7 @@ class TabularAlgorithm(Algorithm):
             given = [self._answer(given, *state) for state in enumerate(every_observation(self.encode.space))]
         try:
             return np.subtract(given, self.first_action) if np.ndim(given) == 1 else given
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return given
 
     def _answer(self, function: Any, state: int, observation: Any) -> Any:

@@ -27,7 +27,7 @@ class Chain:
     ending: Floats
 
     @classmethod
-    def of(cls, mdp: MDP, policy: Floats | Ints) -> "Chain":
+    def of(cls, mdp: MDP, policy: Floats | Ints) -> Chain:
         """`policy` is an action for each state, or `[states, actions]` probabilities."""
         from scipy import sparse
 

@@ -27,7 +27,7 @@ def as_probabilities(policy: ArrayLike, allowed: Flags, terminal: Flags) -> Floa
     states, actions = allowed.shape
     try:
         table = np.array(policy, dtype=np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UserError(f"A policy is a list of actions or of rows of probabilities, not {policy!r:.60}.") from None
     if table.shape == (states,):
         chosen, table = table, (table[:, None] == np.arange(actions)).astype(np.float64)

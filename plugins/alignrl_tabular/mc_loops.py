@@ -36,7 +36,7 @@ class Episode(NamedTuple):
     """`[states, actions + 1]`: the step of each pair's first visit, and in the last column each state's."""
 
     @classmethod
-    def blank(cls, max_steps: int, states: int, actions: int) -> "Episode":
+    def blank(cls, max_steps: int, states: int, actions: int) -> Episode:
         visited, taken = np.zeros((2, max_steps + 1), np.int64)
         rewards, chances = np.zeros((2, max_steps))
         return cls(visited, taken, rewards, chances, np.zeros((states, actions + 1), np.int64))

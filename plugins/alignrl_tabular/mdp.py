@@ -1,7 +1,5 @@
 """A finite Markov decision process, held sparsely."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The hooks through which alignrl finds this plugin."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import alignrl

@@ -52,7 +52,7 @@ class Simulator(NamedTuple):
     start_sums: Floats
 
     @classmethod
-    def of(cls, mdp: MDP, start: Floats | None = None) -> "Simulator":
+    def of(cls, mdp: MDP, start: Floats | None = None) -> Simulator:
         outcomes, start_sums = mdp.outcomes, np.append(0, (mdp.start if start is None else start).cumsum())
         return cls(mdp.offsets, mdp.running_sums, outcomes.next_state, outcomes.reward, outcomes.terminated, start_sums)
 

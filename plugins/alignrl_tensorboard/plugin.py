@@ -1,7 +1,5 @@
 """The event hooks. They do nothing unless the `tensorboard` extra is installed."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,38 @@
 """Language models as a task."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from .chat import ChatTemplate as ChatTemplate
+lazy from .chat import Renderer as Renderer
+lazy from .corpus import CORPUS as CORPUS
+lazy from .corpus import Corpus as Corpus
+lazy from .corpus import corpus_of as corpus_of
+lazy from .data import Prompt as Prompt
+lazy from .data import Row as Row
+lazy from .data import read_rows as read_rows
+lazy from .episode import Episode as Episode
+lazy from .episode import Turn as Turn
+lazy from .model.language_model import LanguageModel as LanguageModel
+lazy from .model.policy import Policy as Policy
+lazy from .model.sequences import Sequences as Sequences
+lazy from .model.softmax import Softmax as Softmax
+lazy from .rewards.answers import find_answer as find_answer
+lazy from .rewards.arguments import Progress as Progress
+lazy from .rewards.evaluation import with_rewards as with_rewards
+lazy from .rewards.exact_match import ExactMatch as ExactMatch
+lazy from .rewards.function import PythonReward as PythonReward
+lazy from .rewards.judge import Judge as Judge
+lazy from .rewards.learned import ClassifierReward as ClassifierReward
+lazy from .rewards.learned import LearnedReward as LearnedReward
+lazy from .rewards.learned import ModelReward as ModelReward
+lazy from .rewards.length import LengthReward as LengthReward
+lazy from .sampling.batching import as_batch as as_batch
+lazy from .sampling.exported import TextPolicy as TextPolicy
+lazy from .sampling.rollouts import Rollouts as Rollouts
+lazy from .sampling.sampler import Sampler as Sampler
+lazy from .supervised.dpo import DPO as DPO
+lazy from .supervised.preferences import PreferenceLoss as PreferenceLoss
+lazy from .supervised.preferences import Side as Side
+lazy from .supervised.reward_model import RewardModel as RewardModel
+lazy from .supervised.sft import SFT as SFT
+lazy from .task import TextTask as TextTask
+lazy from .values import Critic as Critic
+lazy from .values import ValueHead as ValueHead

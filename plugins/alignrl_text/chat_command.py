@@ -55,7 +55,7 @@ def chat(
         _converse(dialogue, is_typed=sys.stdin.isatty())
 
 
-def _load(folder: Path, plugins: list[Path]) -> tuple["TextPolicy", dict[str, Any]]:
+def _load(folder: Path, plugins: list[Path]) -> tuple[TextPolicy, dict[str, Any]]:
     """The policy, and the task's options if the folder is a run's or lies in one."""
     from alignrl_text.sampling.exported import TextPolicy
     from alignrl_text.task import TextTask
@@ -71,7 +71,7 @@ def _load(folder: Path, plugins: list[Path]) -> tuple["TextPolicy", dict[str, An
     return policy, run.config["task"]
 
 
-def _converse(dialogue: "Dialogue", *, is_typed: bool) -> None:
+def _converse(dialogue: Dialogue, *, is_typed: bool) -> None:
     """Only the replies go to the standard output."""
     is_chat = dialogue.policy.renderer.chat
     if not is_chat:

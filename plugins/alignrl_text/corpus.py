@@ -21,10 +21,10 @@ CORPUS = "a text task's data and tokenizer (set task.name=text)"
 
 
 class _Provider(Protocol):
-    corpus: "Corpus"
+    corpus: Corpus
 
 
-def corpus_of(run: Setup) -> "Corpus":
+def corpus_of(run: Setup) -> Corpus:
     """The corpus of the run's task, for a component that needs `CORPUS`."""
     return cast(_Provider, run.task).corpus
 

@@ -64,6 +64,6 @@ class Episode:
         paid = [turn.reward for turn in self.turns if turn.reward is not None]
         return sum(paid) if paid else None
 
-    def rewarded(self, total: float | None, rewards: Mapping[str, float | None]) -> "Episode":
+    def rewarded(self, total: float | None, rewards: Mapping[str, float | None]) -> Episode:
         """The episode with its last turn paid."""
         return replace(self, turns=(*self.turns[:-1], replace(self.turns[-1], reward=total)), rewards=rewards)

@@ -1,7 +1,5 @@
 """The hooks through which alignrl finds this plugin."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 

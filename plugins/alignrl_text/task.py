@@ -216,7 +216,7 @@ class TextTask(TextOptions, Task):
         return self.policy.export_size()
 
     @classmethod
-    def load_policy(cls, folder: Path) -> "TextPolicy":
+    def load_policy(cls, folder: Path) -> TextPolicy:
         from alignrl_text.sampling.exported import TextPolicy
 
         saved = cls.earlier_values() | alignrl.Run(folder.parent).config["task"]

@@ -20,7 +20,7 @@ PROMPT_WEIGHT = 0.5
 class _HasTokens(Protocol):
     """A task that provides `Need.TOKENS`."""
 
-    policy: "Policy"
+    policy: Policy
 
 
 def _unit_variance(states: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class ValueHead(_TextValue):
 
 
 class _Critic(nn.Module):
-    def __init__(self, trunk: "Network", outputs: int) -> None:
+    def __init__(self, trunk: Network, outputs: int) -> None:
         super().__init__()
         self.trunk, self.readout = trunk, Readout(trunk.width, outputs)
 
@@ -83,7 +83,7 @@ class Critic(_TextValue):
     """A causal model with the policy's tokenizer to start from. When unset, the policy. A reward model keeps its
     head, which least squares then scales and corrects."""
 
-    def _load(self, run: Setup) -> "Network":
+    def _load(self, run: Setup) -> Network:
         self.trunk, self.own_head = cast(_HasTokens, run.task).policy.trunk(self.model, "value.model")
         return self.trunk
 

@@ -1,5 +1,4 @@
 """The example plugin: PPO on a text policy small enough to solve exactly."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from .reward import ToyReward as ToyReward
+lazy from .task import ToyTask as ToyTask

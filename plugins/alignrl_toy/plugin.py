@@ -4,8 +4,6 @@
 `alignrl --help` stays quick. From here, read reward.py, task.py and recipes/toy.toml.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import alignrl

@@ -1,5 +1,4 @@
 """Sending runs to experiment trackers: Weights & Biases and MLflow."""
 
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from .records import Record as Record
+lazy from .tracker import Tracker as Tracker

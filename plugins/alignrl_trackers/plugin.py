@@ -1,7 +1,5 @@
 """The hooks through which alignrl finds this plugin. A tracker's client is imported only when a run opens it."""
 
-from __future__ import annotations
-
 import alignrl
 
 

@@ -23,7 +23,7 @@ class Limit(NamedTuple):
     reason: str
     """Where it comes from, for messages."""
 
-    def at_most(self, tokens: int | None, reason: str) -> "Limit":
+    def at_most(self, tokens: int | None, reason: str) -> Limit:
         return Limit(tokens, reason) if tokens is not None and tokens < self.tokens else self
 
     def __str__(self) -> str:

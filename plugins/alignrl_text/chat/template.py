@@ -1,13 +1,12 @@
 """Applying a chat template, so that it writes the same on every day and loses no part of a row in silence."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from typing import Any
 
-from alignrl import UserError
+from alignrl import UserError, parameters_of
 from alignrl_text.chat.dialect import MARK, THINKING_ON, TOOL, Dialect
 from alignrl_text.chat.text import Message, plain_text, reasoning_of
 from alignrl_text.data import Prompt, Row, as_messages, tools_of
@@ -44,7 +43,7 @@ class ChatTemplate:
         self._say, self._said = say, set[str]()
         self._source = str(tokenizer.chat_template or "")
         self._clock = _fixed_clock(today()) if "strftime_now" in self._source else ""
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._reserved = {"messages", *parameters_of(tokenizer.apply_chat_template)}
         self._reserved -= {"tools", "documents"}
         self._kwargs = self._checked(kwargs)
         self._hidden: dict[tuple[Any, ...], list[str]] = {}

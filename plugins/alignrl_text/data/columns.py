@@ -86,7 +86,7 @@ class Layout:
     """The keys that hold no part."""
 
     @classmethod
-    def of(cls, keys: Sequence[Hashable], columns: Columns) -> "Layout":
+    def of(cls, keys: Sequence[Hashable], columns: Columns) -> Layout:
         by_name = {_spelled(key): key for key in keys} | {str(key): key for key in keys}
         parts, paths = {}, {}
         for part, name in columns.named.items():

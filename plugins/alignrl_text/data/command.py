@@ -94,7 +94,7 @@ def _median(counts: Counter[int]) -> int:
     return values[bisect_left([*accumulate(map(counts.__getitem__, values))], counts.total() / 2)]
 
 
-def _repeats(hashes: "array[int]") -> int:
+def _repeats(hashes: array[int]) -> int:
     """Sorted in place, since a set of a large file's prompts would be larger than the file."""
     import numpy as np
 

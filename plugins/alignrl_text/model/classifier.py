@@ -1,6 +1,5 @@
 """A sequence-classification model that gives each text the score it would give that text alone."""
 
-import inspect
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 from transformers.utils.hub import cached_file
 
-from alignrl import Setup, UserError
+from alignrl import Setup, UserError, parameters_of
 from alignrl_text.chat import ChatTemplate, plain_text, tokenize
 from alignrl_text.corpus import CORPUS, corpus_of
 from alignrl_text.data import Prompt, Row
@@ -74,7 +73,7 @@ class Classifier(nn.Module):
             self.context = min(self.context, positions.num_embeddings - positions.padding_idx - 1)
         self.device, self.dtype = device, torch.float32
         self.head_layers = set(linear_layers(model)) - set(linear_layers(model.base_model))
-        self.no_cache = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+        self.no_cache = {"use_cache": False} if "use_cache" in parameters_of(model.forward) else {}
         word = tokenizer.decode([len(tokenizer) // 2])  # its own, since unknown words may read as padding
         short, long = self.encode(["", ""], [f"A. {word}", f"B, and then some more. {word}"])
         short, long = short[1 - self.context :], long[-self.context :]

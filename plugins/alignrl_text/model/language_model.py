@@ -1,6 +1,5 @@
 """The distribution that a language model defines. The sampler, the policy and the reference all use this one."""
 
-import inspect
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from alignrl import Need, Scores, linear
+from alignrl import Need, Scores, linear, parameters_of
 from alignrl_text.model.fast.linear import fixed_matmul
 from alignrl_text.model.fast.output_layer import KEPT_BYTES, OutputMatrix, entropy_of, token_logprobs
 from alignrl_text.model.network import Network, autocast
@@ -26,7 +25,7 @@ class LanguageModel(Network):
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, vocabulary: int, softmax: Softmax) -> None:
         super().__init__(model, device, dtype)
         self.vocabulary, self.softmax = min(vocabulary, len(self.head.weight)), softmax
-        takes = inspect.signature(model.forward).parameters
+        takes = parameters_of(model.forward)
         self.cache_name = next((name for name in CACHE_NAMES if name in takes), CACHE_NAMES[0])
 
     def _output_layer(self) -> tuple[Tensor, Tensor | None]:

@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from alignrl_text.model.fast.layout import Layout, micro_batches, packed_layout, padded_layout
 from alignrl_text.model.sequences import Sequences
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Network(nn.Module):
         with torch.no_grad():
             return self.hidden_states(Sequences([[0]], [[0]])).shape[-1]
 
-    def forward(self, work: Callable[..., T], *arguments: Any) -> T:
+    def forward[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Do some work with the weights. Under FSDP they exist only inside this call."""
         return work(*arguments)
 

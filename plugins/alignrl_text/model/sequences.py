@@ -97,7 +97,7 @@ class Sequences:
     """Which of each completion's tokens the model wrote, and did not only read. When unset, all."""
 
     @classmethod
-    def of_turns(cls, episodes: Iterable[Sequence[Turn]], width: int | None = None) -> "Sequences":
+    def of_turns(cls, episodes: Iterable[Sequence[Turn]], width: int | None = None) -> Sequences:
         prompts: list[Ids] = []
         completions: list[list[int]] = []
         written: list[list[bool]] = []
@@ -117,9 +117,11 @@ class Sequences:
         return cls(prompts, completions, width, rows, None if all(map(all, written)) else written)
 
     @classmethod
-    def of(cls, batch: Batch) -> "Sequences":
+    def of(cls, batch: Batch) -> Sequences:
         actions = (row[:length] for row, length in zip(batch.actions.tolist(), batch.lengths.tolist(), strict=True))
-        return cls.of_turns(map(_turns, batch.observations.tolist(), actions, batch.turn.tolist()), batch.mask.shape[1])
+        return cls.of_turns(
+            map(_turns, batch.observations.tolist(), actions, batch.turn.tolist(), strict=False), batch.mask.shape[1]
+        )
 
     def __len__(self) -> int:
         return self.rows[-1] + 1 if self.rows else len(self.prompts)
@@ -128,7 +130,7 @@ class Sequences:
         rows = self.rows or range(len(self.prompts))
         return [list(members) for _, members in groupby(range(len(rows)), rows.__getitem__)]
 
-    def select(self, rows: Iterable[int]) -> "Sequences":
+    def select(self, rows: Iterable[int]) -> Sequences:
         by_row = self._by_row()
         chosen = [(new, at) for new, row in enumerate(rows) for at in by_row[row]]
         return Sequences(
@@ -139,11 +141,11 @@ class Sequences:
             self.written and [self.written[at] for _, at in chosen],
         )
 
-    def paired(self, size: int) -> "Sequences":
+    def paired(self, size: int) -> Sequences:
         """With each `size` rows in turn as one row, so that they stay in one micro-batch."""
         return replace(self, rows=[row // size for row in self.rows or range(len(self.prompts))])
 
-    def stand_ins(self, *, share_prompts: bool) -> "Sequences":
+    def stand_ins(self, *, share_prompts: bool) -> Sequences:
         """One sequence for each row, with as many tokens as all of the row's take."""
         if len(self) == len(self.prompts):
             return self

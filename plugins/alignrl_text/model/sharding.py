@@ -47,7 +47,7 @@ def full_state_dict(model: nn.Module, dtype: torch.dtype = torch.float32) -> dic
 
 
 @contextmanager
-def gathered(network: "Network") -> Iterator[None]:
+def gathered(network: Network) -> Iterator[None]:
     """Hold all the weights, inside the network's `forward`, so that each process can run as many passes as it likes."""
     blocks: list[Any] = transformer_blocks(network) if hasattr(network, "unshard") else []
     for block in blocks:

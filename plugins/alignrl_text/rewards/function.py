@@ -2,11 +2,10 @@
 
 import inspect
 import re
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from alignrl import Component, Location, Reward, Shorthand, UserError, load_object
+from alignrl import Component, Location, Reward, Shorthand, UserError, load_object, parameters_of
 
 
 class PythonReward(Reward):
@@ -23,7 +22,7 @@ class PythonReward(Reward):
         if not callable(self.call):
             raise UserError(f"reward.function must be a function, not {self.call!r:.80}.")
         try:
-            parameters = _parameters_of(self.call)
+            parameters = parameters_of(self.call)
         except ValueError:
             raise UserError(f"reward.function must name its arguments, and {self.call!r:.80} does not.") from None
         if not _takes_any_keyword(parameters):
@@ -41,7 +40,7 @@ class PythonReward(Reward):
     def score(self, prompts: list[Any], completions: list[Any], /, **columns: list[Any]) -> Any:
         """Arguments go by name, and a function gets only those it takes."""
         offered = {**columns, "prompts": prompts, "completions": completions}
-        parameters = _parameters_of(self.call)
+        parameters = parameters_of(self.call)
         named = [name for name, one in parameters.items() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
         spellings = {re.sub(r"\W+", "_", name): name for name in offered}  # a parameter cannot hold a space
         offered |= {name: offered[spellings[name]] for name in named if name in spellings and name not in offered}
@@ -57,15 +56,6 @@ class PythonReward(Reward):
         if not _takes_any_keyword(parameters):
             offered = {name: column for name, column in offered.items() if name in named}
         return self.call(*leading, **offered)
-
-
-def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        # An annotation may name what is imported only for a type checker.
-        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
-    return inspect.signature(function).parameters
 
 
 def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:

@@ -14,7 +14,7 @@ class StateColumn(TrainerState, list[None]):
     """It is also an empty column, for the same reason as a `Callback`."""
 
 
-def trainer_state(progress: "Progress", size: int) -> StateColumn:
+def trainer_state(progress: Progress, size: int) -> StateColumn:
     state = StateColumn(
         global_step=progress.step,
         max_steps=progress.steps,

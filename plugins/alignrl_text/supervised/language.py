@@ -30,7 +30,7 @@ class LanguageStage(Supervised):
 
     exports_task_policy = True
 
-    def prepare(self) -> "Policy":
+    def prepare(self) -> Policy:
         from alignrl_text.model.policy import Policy
         from alignrl_text.sampling.rollouts import Rollouts, set_up_rewards
 

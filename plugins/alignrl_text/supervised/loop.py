@@ -78,7 +78,7 @@ class Supervised(OptimizerOptions, Algorithm):
     on the others."""
 
     @abstractmethod
-    def prepare(self) -> "Trainable":
+    def prepare(self) -> Trainable:
         """Call `read`, and load the model."""
 
     @abstractmethod

@@ -39,7 +39,7 @@ class RewardModel(Pairwise):
     centring: NonNegativeFloat = 0.0
     """The weight of a penalty on (r_chosen + r_rejected)², which keeps the scores near zero."""
 
-    def prepare(self) -> "Scorer":
+    def prepare(self) -> Scorer:
         from alignrl_text.model.scorer import Scorer
 
         if self.run.rewards:
@@ -53,7 +53,7 @@ class RewardModel(Pairwise):
         self.run.say(f"The model sees the first chosen text as:\n{first!r:.1000}")
         return self.scorer
 
-    def _text_format(self) -> "TextFormat":
+    def _text_format(self) -> TextFormat:
         rows = self.rows["task.data"]
         conversational = any(not isinstance(row["chosen"], str) for row in rows)
         if not conversational and not any(row["prompt"] for row in rows):
@@ -73,7 +73,7 @@ class RewardModel(Pairwise):
         return metrics | {"loss": metrics["loss"] + self.centring * rewards.sum(1).square()}
 
     @classmethod
-    def load_policy(cls, folder: Path, task: type[Task]) -> "Classifier":
+    def load_policy(cls, folder: Path, task: type[Task]) -> Classifier:
         from alignrl_text.model.classifier import Classifier
 
         trust = alignrl.Run(folder.parent).config["task"]["trust_remote_code"]
@@ -83,7 +83,7 @@ class RewardModel(Pairwise):
 class _TextEncoder:
     """The classifier's own encoding, which is what it gets again as a reward."""
 
-    def __init__(self, classifier: "Classifier") -> None:
+    def __init__(self, classifier: Classifier) -> None:
         self.classifier = classifier
 
     def encode(self, rows: Sequence[Row], column: str) -> list[Turns]:

@@ -31,7 +31,7 @@ def fused_rms_norm(layer: nn.Module) -> Forward | None:
     states = torch.linspace(-1, 2, len(weight), device=weight.device).view(1, 1, -1)
     try:
         expected = layer(states)
-    except (TypeError, RuntimeError):  # it takes a gate too, or another shape
+    except TypeError, RuntimeError:  # it takes a gate too, or another shape
         return None
     candidates = (partial(_rms_norm, layer, epsilon, offset) for offset in (0, 1))
     return next((one for one in candidates if torch.allclose(one(states), expected, atol=1e-6)), None)

@@ -85,7 +85,7 @@ class Judge(Reward):
     def setup(self, run: Setup) -> None:
         self._run, self._failed_batches_left = run, 1
 
-    def _new_server(self) -> "Server":
+    def _new_server(self) -> Server:
         if not find_spec("openai"):
             raise UserError("The reward 'judge' needs the openai client, from the extra 'judge': pip install openai")
         from alignrl_text.rewards.judge.server import Server
@@ -142,7 +142,7 @@ class Judge(Reward):
         span = self.max_score - self.min_score
         return [None if one.score is None else (one.score - self.min_score) / span for one in judgements]
 
-    def _report(self, judgements: Sequence["Judgement"], columns: Mapping[str, Any]) -> None:
+    def _report(self, judgements: Sequence[Judgement], columns: Mapping[str, Any]) -> None:
         """Outside a run, a failure is only a None."""
         failures = [one.text for one in judgements if one.score is None]
         if callable(log_metric := columns.get("log_metric")) and judgements:

@@ -111,7 +111,7 @@ class Server:
         try:
             choice = json.loads(body)["choices"][0]
             reply = choice["message"]["content"] or ""
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except ValueError, LookupError, TypeError, RecursionError:
             reply = None
         if not isinstance(reply, str):
             return Failure(f"The reply is not a chat completion: {self._without_key(body)!r:.300}.")

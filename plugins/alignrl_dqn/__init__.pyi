@@ -1,2 +1,0 @@
-from .algorithm import DQN as DQN
-from .replay import Replay as Replay

@@ -1,2 +1,0 @@
-from .reward import ToyReward as ToyReward
-from .task import ToyTask as ToyTask

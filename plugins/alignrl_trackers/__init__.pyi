@@ -1,2 +1,0 @@
-from .records import Record as Record
-from .tracker import Tracker as Tracker
