@@ -62,7 +62,7 @@ class BatchField:
 
     def join(self, pieces: Sequence[Tensor], masks: Sequence[Tensor]) -> Tensor:
         """The rows of this field in several batches, padded to the widest."""
-        fixed_from = 2 if all(map(self.is_per_step, pieces, masks, strict=False)) else 1
+        fixed_from = 2 if all(map(self.is_per_step, pieces, masks, strict=True)) else 1
         ranks, fixed = {piece.ndim for piece in pieces}, {piece.shape[fixed_from:] for piece in pieces}
         if len(ranks) > 1 or (len(fixed) > 1 and self.padding is None):
             raise UserError(

@@ -69,7 +69,7 @@ def _differs(value: Any, initial: Any) -> bool:
     if isinstance(value, Tensor):
         return not (isinstance(initial, Tensor) and torch.equal(value, initial))
     if isinstance(value, list | tuple) and isinstance(initial, list | tuple) and len(value) == len(initial):
-        return any(map(_differs, value, initial, strict=False))
+        return any(map(_differs, value, initial, strict=True))
     return bool(value != initial)
 
 

@@ -36,6 +36,10 @@ class Logger:
             if samples:
                 self.writer.add_text("samples", "\n\n".join(map(_markdown, samples)), step)
 
+    def add_validation(self, metrics: Mapping[str, Any]) -> None:
+        with self._writing():
+            self._add_scalars(metrics, "validation/", step_key="iteration")
+
     def add_summary(self, summary: Mapping[str, Any]) -> None:
         with self._writing():
             self._add_scalars(summary, "evaluation/", step_key="iterations")

@@ -26,6 +26,12 @@ def alignrl_iteration_finished(run: alignrl.Run, metrics: dict[str, Any], sample
 
 
 @alignrl.hookimpl
+def alignrl_validation_finished(run: alignrl.Run, metrics: dict[str, Any]) -> None:
+    if run in _loggers:
+        _loggers[run].add_validation(metrics)
+
+
+@alignrl.hookimpl
 def alignrl_run_finished(run: alignrl.Run) -> None:
     if run in _loggers:
         _loggers[run].add_summary(run.summary)

@@ -34,7 +34,7 @@ def closed_forms(distribution, outputs, other, moved, actions):
     old, new = ([special.softmax(logits) for logits in np.split(row, ends)] for row in (outputs, moved))
     columns = actions.reshape(len(actions), -1).T
     logprobs = sum(np.log(chances[column]) for chances, column in zip(old, columns, strict=True))
-    return logprobs, sum(map(stats.entropy, old)), sum(map(stats.entropy, old, new, strict=False))
+    return logprobs, sum(map(stats.entropy, old)), sum(map(stats.entropy, old, new, strict=True))
 
 
 @pytest.mark.parametrize(

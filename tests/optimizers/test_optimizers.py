@@ -128,7 +128,7 @@ def test_any_optimizer_goes_on_exactly_from_a_checkpoint(chosen, stop, tmp_path)
     for pair in ((optimizer, network), (resumed, twin)):
         take_steps(*pair, range(stop + 1, 7))
     assert_close(twin.state_dict(), network.state_dict(), atol=0, rtol=0)
-    assert not any(map(torch.equal, network.parameters(), new_network().parameters(), strict=False))
+    assert not any(map(torch.equal, network.parameters(), new_network().parameters(), strict=True))
 
 
 def test_saved_state_does_not_override_the_options():

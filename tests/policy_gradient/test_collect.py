@@ -111,7 +111,7 @@ def test_an_empty_rollout_makes_no_update(task, how):
     with started(tables(task, Empty, group_size=2, kl_coef=0.1), said.append) as run:
         before = [weight.clone() for weight in run.task.parameters()]
         result = run.algorithm.iterate(1)
-        assert all(map(torch.equal, before, run.task.parameters(), strict=False))
+        assert all(map(torch.equal, before, run.task.parameters(), strict=True))
     assert (result.metrics["updates"], result.metrics["kl"], result.samples) == (0, None, [])
     assert (result.metrics["steps"] > 0) == any("dropped every sample" in text for text in said) == (how == "dropped")
 

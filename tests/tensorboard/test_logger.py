@@ -38,6 +38,13 @@ def test_the_curves_equal_the_log_across_a_resume_that_repeats_iterations(tmp_pa
     assert events.Scalars("evaluation/reward")[-1].value == pytest.approx(run.summary["reward"])
 
 
+def test_validation_has_curves_of_its_own(tmp_path):
+    run = alignrl.train("toy", iterations=4, eval_every=2, out=tmp_path, quiet=True)
+    curve = {event.step: event.value for event in read(tmp_path).Scalars("validation/reward")}
+    assert {2, 4} <= curve.keys()
+    assert curve == pytest.approx({line["iteration"]: line["reward"] for line in run.validation})
+
+
 def test_samples_are_code_blocks_so_that_markdown_stays_text(tmp_path):
     sample = {"prompt": "a\n\n# b", "completion": "```\r![x](y)", "reward": 1}
     with closing(Logger(tmp_path / "tensorboard", 0)) as logger:

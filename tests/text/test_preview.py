@@ -145,7 +145,7 @@ def test_it_changes_nothing_and_foresees_the_run(tmp_path, monkeypatch):
     weights = [weight.clone() for weight in network.parameters()]
     found = preview(network, checkpoint_every=1, iterations=3, out="run")
     assert not [*tmp_path.iterdir()]
-    assert all(map(torch.equal, weights, network.parameters(), strict=False))
+    assert all(map(torch.equal, weights, network.parameters(), strict=True))
     run = alignrl.train(out="run", quiet=True, **tables(network, checkpoint_every=1, iterations=3))
     assert found.figures["reward"] == run.metrics[0]["reward"]
     assert found.disk == pytest.approx(sum(file.stat().st_size for file in run.path.rglob("*.safetensors")), rel=0.03)

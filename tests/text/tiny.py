@@ -92,7 +92,7 @@ def own_logprobs(network, prompt, completion, temperature=1.0, vocabulary=None):
 
 
 def batch_of(prompts, completions):
-    turns = map(Turn, prompts, completions, strict=False)
+    turns = map(Turn, prompts, completions, strict=True)
     return as_batch([Episode({}, group, (turn,)) for group, turn in enumerate(turns)], 1.0, torch.device("cpu"))
 
 

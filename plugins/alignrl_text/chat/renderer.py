@@ -66,7 +66,7 @@ class Renderer:
         turns = [turn for side in texts for turn in side]
         starts = tokenize(self.tokenizer, [before for before, _, _ in turns])
         joined = tokenize(self.tokenizer, [before + text for before, text, _ in turns])
-        replies = map(self._reply, starts, joined, turns, strict=False)
+        replies = map(self._reply, starts, joined, turns, strict=True)
         return [[next(replies) for _ in side] for side in texts]
 
     def _reply_texts(self, row: Row, completion: Prompt) -> list[tuple[str, str, bool]]:

@@ -28,7 +28,7 @@ class LazySequence[T](Sequence[T]):
         return list(map(self.make, found)) if isinstance(index, slice) else self.make(found)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and len(self) == len(other) and all(map(eq, self, other, strict=False))
+        return isinstance(other, Sequence) and len(self) == len(other) and all(map(eq, self, other, strict=True))
 
 
 def packed(rows: Iterable[Row]) -> Sequence[Row]:

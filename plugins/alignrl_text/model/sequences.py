@@ -120,7 +120,7 @@ class Sequences:
     def of(cls, batch: Batch) -> Sequences:
         actions = (row[:length] for row, length in zip(batch.actions.tolist(), batch.lengths.tolist(), strict=True))
         return cls.of_turns(
-            map(_turns, batch.observations.tolist(), actions, batch.turn.tolist(), strict=False), batch.mask.shape[1]
+            map(_turns, batch.observations.tolist(), actions, batch.turn.tolist(), strict=True), batch.mask.shape[1]
         )
 
     def __len__(self) -> int:

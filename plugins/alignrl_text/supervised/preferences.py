@@ -57,7 +57,7 @@ class Pairwise(Supervised):
     def compare(self, rewards: Tensor, examples: Sequence[Example]) -> dict[str, Tensor]:
         """The metrics of `[N, 2]` rewards. A tie is half right."""
         lengths = torch.tensor([[episode.length for episode in pair] for pair in examples], device=rewards.device)
-        chosen, rejected = map(Side, rewards.unbind(1), lengths.unbind(1), strict=False)
+        chosen, rejected = map(Side, rewards.unbind(1), lengths.unbind(1), strict=True)
         loss, margin = self._loss(chosen, rejected), chosen.reward - rejected.reward
         if self.label_smoothing:
             loss = loss.lerp(self._loss(rejected, chosen), self.label_smoothing)
