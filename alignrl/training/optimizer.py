@@ -11,6 +11,7 @@ from alignrl.interfaces.optimizer import OptimizerOptions, TorchOptimizer
 from alignrl.interfaces.state import State, full_tensor, is_sharded
 from alignrl.run.setup import Setup
 from alignrl.system.errors import RunError, UserError, describe
+from alignrl.training import fused_adamw
 from alignrl.training.optimizer_state import OptimizerState
 
 MAX_BAD_STEPS = 3
@@ -145,6 +146,9 @@ def _step(optimizer: torch.optim.Optimizer, divisor: float) -> None:
         # This is how `torch.amp.GradScaler` has the kernel divide as it reads, which saves a pass over the gradients.
         device = optimizer.param_groups[0]["params"][0].device
         scale = None if divisor == 1 else torch.full((), divisor, dtype=torch.float32, device=device)
+        if fused_adamw.is_plain(optimizer):
+            fused_adamw.step(optimizer, scale)
+            return
         optimizer.grad_scale = scale  # type: ignore[attr-defined]
     elif divisor != 1:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]

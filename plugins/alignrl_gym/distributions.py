@@ -45,6 +45,15 @@ class Distribution(nn.Module, ABC):
         return distributions.kl_divergence(old, new)
 
 
+class _FromLogits(distributions.Categorical):
+    """torch's, normalized by `log_softmax`, which takes half as long as its `logsumexp` and a subtraction."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = self._param = logits.log_softmax(-1)
+        self._num_events = logits.shape[-1]
+        distributions.Distribution.__init__(self, logits.shape[:-1], validate_args=False)
+
+
 class Categorical(Distribution):
     """One choice among `size`, from its logits."""
 
@@ -53,7 +62,7 @@ class Categorical(Distribution):
         self.size = size
 
     def forward(self, outputs: Tensor) -> distributions.Distribution:
-        return distributions.Categorical(logits=outputs, validate_args=False)
+        return _FromLogits(outputs)
 
     def mode(self, outputs: Array) -> Array:
         return outputs.argmax(-1)
