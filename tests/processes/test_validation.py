@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -33,6 +34,9 @@ def main(folder):
         train(folder, case, "validated", iterations=9, eval_every=1, patience=2)
         resumed = train(folder, case, "resumed", iterations=1, eval_every=1, patience=2)
         alignrl.resume(resumed.path, iterations=9, reward=Countdown, quiet=True)
+    if torch.distributed.get_rank() == 1:  # whichever process comes first exports the checkpoint
+        assert (alignrl.load(folder / "one/checkpoints/000002").model_folder / "config.json").exists()
+    torch.distributed.barrier()
     train(folder, "parallel", "from-checkpoint", "one/checkpoints/000002", iterations=1)
 
 

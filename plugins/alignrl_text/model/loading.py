@@ -191,7 +191,8 @@ def save_model(
 ) -> None:
     """Write an ordinary Hugging Face folder. `weights` take the place of the model's own, and are in `dtype`."""
     generation = getattr(model, "generation_config", None)
-    with quiet():
+    # The caller chooses the process that writes. transformers would silently write nothing on any but the first.
+    with quiet(), patch.object(model, "should_save_on_this_rank", lambda _: True, create=True):
         # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
         model.generation_config = transformers.GenerationConfig()
         try:
