@@ -29,8 +29,9 @@ def test_one_installed_objective_learns_a_gridworld_cartpole_and_a_language_mode
         return result.summary
 
     assert train("small-gridworld", "algorithm.name=ppo", "iterations=40")["reward"] > -2.1
-    # The gate is far wider than PPO's clip, so the recipe's 80 updates per batch need a limit on the KL.
-    returns = [train("cartpole-ppo", "algorithm.stop_kl=0.02", f"seed={seed}")["reward"] for seed in range(3)]
+    # The gate is far wider than PPO's clip, so the recipe's 80 updates per batch are too many for it.
+    gentler = ["algorithm.epochs=2", "algorithm.schedule=linear", "iterations=100"]
+    returns = [train("cartpole-ppo", *gentler, f"seed={seed}")["reward"] for seed in range(3)]
     assert statistics.median(returns) >= 475
     assert train("toy")["optimality"] >= 0.95
 
