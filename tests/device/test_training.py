@@ -15,6 +15,8 @@ pytestmark = pytest.mark.device
 
 PAIRS = [{"prompt": prompt, "chosen": " w7 w9", "rejected": " w6 w8 w6"} for prompt in tiny.PROMPTS]
 REPLIES = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+PLANNED = {"car-rental", "frozen-lake", "gambler", "gridworld", "maze-hacking", "small-gridworld"}
+"""A planner refuses to stop before it has converged."""
 RUNS = {
     "ppo": {},
     "ppo-critic": {"value": "critic"},
@@ -80,8 +82,9 @@ def test_every_recipe_runs(recipe, start, tmp_path):
         **{name: {"task": {"model": start, "data": PAIRS}} for name in ("dpo", "reward-model")},
         **{name: {"task": model | {"data": tiny.PROMPTS}, "reward": tiny.odd_words} for name in ("ppo", "grpo")},
     }
-    run = alignrl.train(recipe, device=DEVICE, iterations=3, out=tmp_path / "run", quiet=True, **needs.get(recipe, {}))
-    assert 1 <= len(run.metrics) <= 3 and run.summary
+    options = {} if recipe in PLANNED else {"iterations": 3} | needs.get(recipe, {})
+    run = alignrl.train(recipe, device=DEVICE, out=tmp_path / "run", quiet=True, **options)
+    assert run.finished and run.metrics
 
 
 @pytest.mark.parametrize(("recipe", "is_small"), [("cartpole-ppo", True), ("ppo", False)])
